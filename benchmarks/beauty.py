@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from twotower_core.arrays import owners_of
-from twotower_core.clock import DAY
-from twotower_core.dataset import TIME, Dataset
-from twotower_core.market import Market
-from twotower_core.popularity import Popularity
+from twotower_core.data.clock import DAY
+from twotower_core.data.dataset import TIME, Dataset
+from twotower_core.data.market import Market
+from twotower_core.model.popularity import Popularity
+from twotower_core.ragged import owners_of
 from twotower_core.ranking import rank
 from twotower_core.spec import Spec
 from twotower_training.loop import fit
@@ -56,7 +56,7 @@ def measure(market: Market) -> tuple[float, float, float]:
     items = release.embed_items(catalogue, Popularity.of(market, split))
     queries = release.embed_queries(catalogue, items, tests.requests, history)
     seen = history.offsets, history.item
-    feeds = rank(catalogue, items, tests.requests, queries, 10, barred=seen)
+    feeds = rank(catalogue, items, tests.requests, queries, 10, excluded=seen)
     user = owners_of(feeds.offsets)
     hits = np.flatnonzero(feeds.rows == market.log.item[tests.events][user])
     gain = 1 / np.log2(hits - feeds.offsets[user[hits]] + 2)

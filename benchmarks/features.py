@@ -26,14 +26,14 @@ import redis
 from feast import Entity, FeatureStore, FeatureView, Field, FileSource, RepoConfig, ValueType, types
 
 from twotower.simulator import simulate
-from twotower_core.clock import to_micros
-from twotower_core.dataset import Dataset
-from twotower_core.market import Market
+from twotower_core.data.clock import to_micros
+from twotower_core.data.dataset import Dataset
+from twotower_core.data.market import Market
 from twotower_core.privacy import LOOPBACK
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_features.materialization import materialize
-from twotower_features.online import UserStore
+from twotower_features.lookup.users import UserStore
+from twotower_features.materialization.materialize import materialize
 from twotower_features.views import USER_HISTORY, repo_folder
 
 END = datetime(2025, 6, 1, 12, tzinfo=UTC)

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from twotower_core.catalogue import Catalogue
-from twotower_core.dataset import ITEMS, conform
+from twotower_core.data.catalogue import Catalogue
+from twotower_core.data.dataset import ITEMS, conform
+from twotower_core.data.requests import Requests
+from twotower_core.model.score import DISTANCE_SCALES_KM, ItemVectors, Queries
 from twotower_core.ranking import rank
-from twotower_core.requests import Requests
-from twotower_core.score import DISTANCE_SCALES_KM, ItemVectors, Queries
 
 WIDTH = 80
 OWN_ITEMS = 30

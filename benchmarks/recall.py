@@ -17,8 +17,8 @@ import polars as pl
 
 from benchmarks.peers.__main__ import PEERS
 from benchmarks.replay import run_ours
-from twotower_training.bootstrap import paired_interval
-from twotower_training.results import CONFIDENCE, OURS
+from twotower_training.evaluation.bootstrap import paired_interval
+from twotower_training.evaluation.results import CONFIDENCE, OURS
 
 METHODS = [*PEERS, OURS]
 MEASURES = ["recall@10", "recall@100", "new@100", "only new@100"]

@@ -18,11 +18,11 @@ import numpy as np
 import polars as pl
 import yaml
 
-from benchmarks.tasks import K, Question, Task, save_result
-from twotower.record import RunRecord
-from twotower_core.tether import tethered
-from twotower_serving.registry import CHALLENGER
-from twotower_training.results import similarity_alone
+from benchmarks.tasks import FeedQuery, K, Task, save_result
+from twotower.pipeline.record import RunRecord
+from twotower_core.runtime.child_process import child_process
+from twotower_serving.registry.versions import CHALLENGER
+from twotower_training.evaluation.results import similarity_alone
 
 TWOTOWER = (sys.executable, "-m", "twotower")
 EDGE_KM = 0.01  # An item this close to the radius may fall on either side of it.
@@ -39,7 +39,7 @@ class Client:
             pl.col("time").dt.to_string("%Y-%m-%dT%H:%M:%SZ")
         )
 
-    def __call__(self, question: Question, only_new: bool) -> np.ndarray:
+    def __call__(self, question: FeedQuery, only_new: bool) -> np.ndarray:
         for events in self.events[self.told : question.position].iter_slices(EVENTS_AT_ONCE):
             self._post("/v1/events", {"events": events.to_dicts()})
         self.told = question.position
@@ -51,7 +51,7 @@ class Client:
             sys.exit(f"The answer to {request | question.place} has {fault}.")
         return feed
 
-    def _fault(self, question: Question, only_new: bool, feed: np.ndarray) -> str | None:
+    def _fault(self, question: FeedQuery, only_new: bool, feed: np.ndarray) -> str | None:
         owed = question.rows(only_new)
         if len(set(feed)) < len(feed):
             return "an item twice"
@@ -108,7 +108,7 @@ def _serving(spec: Path, environment: dict[str, str]) -> Iterator[HTTPConnection
         port = probe.getsockname()[1]
     log = spec.with_name("serve.log")
     command = [*TWOTOWER, "serve", spec, "--port", str(port), "--search", "memory"]  # Same feeds.
-    with tethered(command, environment, log) as process:
+    with child_process(command, environment, log) as process:
         while not _is_ready(port):
             if process.poll() is not None:
                 sys.exit(log.read_text())

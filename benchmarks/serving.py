@@ -23,22 +23,23 @@ from threadpoolctl import threadpool_limits
 from benchmarks import usual_wiring
 from benchmarks.ranking import BATCH, bare_top_k, cpu_micros
 from benchmarks.traffic import Client, Server, latencies_ms, peak_rate, started
-from twotower.simulator import Simulation, simulate
-from twotower_core.market import Market
+from twotower.simulator import simulate
+from twotower.simulator.simulation import Simulation
+from twotower_core.data.market import Market
+from twotower_core.data.requests import Requests
 from twotower_core.reach import candidates, reach
-from twotower_core.requests import Requests
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_features.materialization import materialize
-from twotower_serving import milvus_lite
-from twotower_serving.index import Index, build_index
-from twotower_serving.milvus import Milvus
-from twotower_serving.partitions import Partitions
-from twotower_serving.registry import CHAMPION, Registry
-from twotower_serving.retriever import Retriever
-from twotower_serving.snapshots import take_snapshot
+from twotower_features.materialization.materialize import materialize
+from twotower_serving.index.index import Index, build_index
+from twotower_serving.index.milvus import lite
+from twotower_serving.index.milvus.client import Milvus
+from twotower_serving.index.milvus.partitions import Partitions
+from twotower_serving.index.snapshots import take_snapshot
+from twotower_serving.registry.versions import CHAMPION, Registry
+from twotower_serving.retrieval.retriever import Retriever
+from twotower_training.evaluation.splitting import default_split
 from twotower_training.loop import fit
-from twotower_training.splitting import default_split
 
 K = 100
 END = datetime(2025, 6, 1, tzinfo=UTC)
@@ -105,9 +106,7 @@ def as_requests(visits: pl.DataFrame, index: Index) -> list[Requests]:
 
 
 def speed(server: Server, path: str, bodies: list[bytes], seconds: float) -> Speed:
-    owners = [
-        each for each in psutil.Process().children() if milvus_lite.__name__ in each.cmdline()
-    ]
+    owners = [each for each in psutil.Process().children() if lite.__name__ in each.cmdline()]
 
     def cpu() -> float:
         return sum(sum(each.cpu_times()[:2]) for each in [server.process, *owners])

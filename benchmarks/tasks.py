@@ -23,7 +23,7 @@ VALIDATION_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Question:
+class FeedQuery:
     """What a method may know when it is asked. An item is its row in `Task.items`."""
 
     position: int  # How many of the task's later events came before.
@@ -40,7 +40,7 @@ class Question:
 
 
 # Gives the feed of `K` rows; if told to, among the items new to the user.
-Method = Callable[[Question, bool], np.ndarray]
+Method = Callable[[FeedQuery, bool], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Task:
         later = pl.col("time") >= self.past["time"][int(self.past.height * (1 - VALIDATION_SHARE))]
         return replace(self, past=self.past.filter(~later), later=self.past.filter(later))
 
-    def questions(self, count: int) -> Iterator[tuple[Question, np.ndarray]]:
+    def questions(self, count: int) -> Iterator[tuple[FeedQuery, np.ndarray]]:
         """Questions with their answers: the session's items in reach, of which there are some."""
         sessions = self._answerable
         picks = np.linspace(0, sessions.height - 1, min(count, sessions.height)).astype(int)
@@ -80,7 +80,7 @@ class Task:
             rows, seconds = self._events_of[session["user_id"]]
             earlier = seconds.searchsorted(session["second"])
             asked = session["position"], session["user_id"], session["second"], place
-            question = Question(*asked, km, reach, rows[:earlier], seconds[:earlier])
+            question = FeedQuery(*asked, km, reach, rows[:earlier], seconds[:earlier])
             yield question, np.array(session["answers"])
 
     def measure(self, method: Method, count: int, only_new: bool = False) -> pl.DataFrame:

@@ -20,35 +20,35 @@ import torch
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from twotower_core import layers
-from twotower_core.market import Market
+from twotower_core.data.market import Market
+from twotower_core.model import layers
 from twotower_core.spec import Spec
-from twotower_features.reading import read_dataset
-from twotower_training.batches import Draw, build
+from twotower_features.ingest.reader import read_dataset
+from twotower_training.batches import BatchPlan, build
+from twotower_training.evaluation.splitting import default_split
 from twotower_training.examples import Examples, prepare
-from twotower_training.learner import Learner
-from twotower_training.loop import Trained, train
+from twotower_training.loop import TrainedModel, train
 from twotower_training.loss import forward, softmax_loss
 from twotower_training.optimizer import NETWORK_RATE
-from twotower_training.splitting import default_split
+from twotower_training.trainer import Trainer
 
-Steps = Callable[[list[Draw]], object]
-
-
-@contextmanager
-def ours(learner: Learner, until: int) -> Iterator[Steps]:
-    yield lambda draws: learner.learn(draws, np.ones(len(draws)), until)
+Steps = Callable[[list[BatchPlan]], object]
 
 
 @contextmanager
-def plain(learner: Learner, until: int, dropout: float | None = None) -> Iterator[Steps]:
-    towers, examples, random = learner.towers.train(), learner.examples, np.random.default_rng(0)
+def ours(trainer: Trainer, until: int) -> Iterator[Steps]:
+    yield lambda draws: trainer.learn(draws, np.ones(len(draws)), until)
+
+
+@contextmanager
+def plain(trainer: Trainer, until: int, dropout: float | None = None) -> Iterator[Steps]:
+    towers, examples, random = trainer.towers.train(), trainer.examples, np.random.default_rng(0)
     adam = torch.optim.Adam([*towers.parameters(), towers.table.requires_grad_()], NETWORK_RATE)
 
     def bags(table, rows, offsets, weights):
         return F.embedding_bag(rows, table, offsets[:-1], mode="sum", per_sample_weights=weights)
 
-    def steps(draws: list[Draw]) -> None:
+    def steps(draws: list[BatchPlan]) -> None:
         for draw in draws:
             batch = build(examples, draw, until, random, dropout)
             adam.zero_grad()
@@ -59,8 +59,8 @@ def plain(learner: Learner, until: int, dropout: float | None = None) -> Iterato
         yield steps
 
 
-def plain_sampled(learner: Learner, until: int):
-    return plain(learner, until, dropout=0)
+def plain_sampled(trainer: Trainer, until: int):
+    return plain(trainer, until, dropout=0)
 
 
 METHODS = {
@@ -73,11 +73,11 @@ METHODS = {
 def measure(method: str, folder: Path, count: int) -> tuple[float, float, float]:
     """Sessions a CPU second, matrix-product operations a CPU second, and peak gigabytes."""
     torch.set_num_threads(1)
-    learner = Learner(Examples.load(folder))
-    timeline = learner.examples.timeline
-    plan = learner.plan(range(timeline.split))
+    trainer = Trainer(Examples.load(folder))
+    timeline = trainer.examples.timeline
+    plan = trainer.plan(range(timeline.split))
     draws = plan[:: max(len(plan) // count, 1)]
-    with METHODS[method](learner, int(timeline.times[timeline.split])) as steps:
+    with METHODS[method](trainer, int(timeline.times[timeline.split])) as steps:
         steps(draws[-3:])
         started = time.process_time()
         steps(draws)
@@ -91,7 +91,7 @@ def measure(method: str, folder: Path, count: int) -> tuple[float, float, float]
 
 def whole_training(folder: Path) -> tuple[float, int, float]:
     train(folder, folder.with_name("out"))
-    record = Trained.load(folder.with_name("out")).record
+    record = TrainedModel.load(folder.with_name("out")).record
     return record.cpu_seconds, record.examples, peak_gigabytes()
 
 

@@ -17,25 +17,25 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pymilvus import DataType, MilvusClient
 
-from twotower_core.clock import to_micros
-from twotower_core.dataset import FEATURE_TYPES
-from twotower_core.history import History
+from twotower_core.data.clock import to_micros
+from twotower_core.data.dataset import FEATURE_TYPES
+from twotower_core.data.history import History
+from twotower_core.data.requests import Requests
+from twotower_core.model.score import score
 from twotower_core.reach import reach
-from twotower_core.requests import Requests
-from twotower_core.score import score
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_features.definitions import repo_folder
-from twotower_serving.index import Index, open_index
-from twotower_serving.milvus import Milvus
-from twotower_serving.partitions import Partitions
-from twotower_serving.registry import Registry
+from twotower_features.views import repo_folder
+from twotower_serving.index.index import Index, open_index
+from twotower_serving.index.milvus.client import Milvus
+from twotower_serving.index.milvus.partitions import Partitions
+from twotower_serving.registry.versions import Registry
 
 WITH_PLACES = "with_places"
 KM_PER_DEGREE = 111.2
 
 
-class Question(BaseModel):
+class FeedQuery(BaseModel):
     user_id: str
     time: datetime
     lat: float
@@ -49,7 +49,7 @@ class Item(BaseModel):
     distance_km: float
 
 
-class Answer(BaseModel):
+class BaseResponse(BaseModel):
     items: list[Item]
 
 
@@ -86,7 +86,7 @@ def create_app(spec: Spec, index: Index, client: MilvusClient) -> FastAPI:
     degrees = float(np.max(catalogue.radius_km)) / KM_PER_DEGREE
 
     @app.post("/{narrowing}")
-    def recommend(narrowing: Literal["filter", "partitions"], asked: Question) -> Answer:
+    def recommend(narrowing: Literal["filter", "partitions"], asked: FeedQuery) -> BaseResponse:
         found = store.get_online_features(features, [{"user_id": asked.user_id}]).to_dict()
         user = {name: values[0] for name, values in found.items()}
         history = History(
@@ -120,7 +120,7 @@ def create_app(spec: Spec, index: Index, client: MilvusClient) -> FastAPI:
         rows, inner = np.array(hits.ids)[order], np.array([hits.distances], np.float32)[:, order]
         km = reach(catalogue, request, rows).km
         scores = score(query, inner, km, rows)[0]
-        return Answer(
+        return BaseResponse(
             items=[
                 Item(id=ids[rows[at]], score=scores[at], distance_km=km[0, at])
                 for at in np.argsort(-scores)

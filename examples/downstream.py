@@ -13,7 +13,8 @@ import numpy as np
 import polars as pl
 
 from twotower import Project
-from twotower.simulator import Simulation, simulate
+from twotower.simulator import simulate
+from twotower.simulator.simulation import Simulation
 from twotower_features.views import repo_folder
 
 END = datetime(2025, 6, 1, tzinfo=UTC)

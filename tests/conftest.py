@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,7 +10,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from twotower_core.market import Market
+from twotower.cli import main
+from twotower_core.data.market import Market
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 
@@ -61,8 +63,8 @@ def market(simulation):
 
 @pytest.fixture(scope="session")
 def release(market):
+    from twotower_training.evaluation.splitting import default_split
     from twotower_training.loop import fit
-    from twotower_training.splitting import default_split
 
     return fit(market, default_split(market)).final
 
@@ -79,3 +81,18 @@ def live(simulation, tmp_path_factory):
 @pytest.fixture
 def own_home(live, tmp_path):
     return Home(shutil.copytree(live.path.parent, tmp_path / "own") / live.path.name)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run a command in this process, and give its exit status, output and messages."""
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["twotower", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -10,10 +10,10 @@ import polars as pl
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from twotower_core.catalogue import Catalogue
-from twotower_core.clock import to_micros
-from twotower_core.dataset import ITEMS
-from twotower_core.requests import Requests
+from twotower_core.data.catalogue import Catalogue
+from twotower_core.data.clock import to_micros
+from twotower_core.data.dataset import ITEMS
+from twotower_core.data.requests import Requests
 
 WEEK = 7 * 24 * 60
 TOWNS = {

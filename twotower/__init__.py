@@ -7,7 +7,12 @@ from twotower_core.errors import InputError, RefusedError, TwotowerError
 
 if TYPE_CHECKING:
     from twotower.project import Project
-    from twotower_serving.schema import EmbedRequest, RankRequest, RecommendRequest, SimilarRequest
+    from twotower_serving.retrieval.requests import (
+        EmbedRequest,
+        RankRequest,
+        RecommendRequest,
+        SimilarRequest,
+    )
 
 __all__ = [
     "EmbedRequest",
@@ -25,5 +30,5 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that the CLI and Airflow's parser start at once."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "twotower.project" if name == "Project" else "twotower_serving.schema"
+    module = "twotower.project" if name == "Project" else "twotower_serving.retrieval.requests"
     return getattr(import_module(module), name)

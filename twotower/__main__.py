@@ -1,4 +1,4 @@
-from twotower.cli import main
+from twotower.cli.app import main
 
 if __name__ == "__main__":
     main()

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import polars as pl
 
 from twotower.simulator import simulate
-from twotower_core.dataset import Dataset
+from twotower_core.data.dataset import Dataset
 from twotower_core.errors import InputError
-from twotower_core.files import atomic, write_text
+from twotower_core.runtime.files import atomic, write_text
 from twotower_core.spec import Spec
 
 Demo = Literal["eats", "grocery"]

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from twotower.pipelines import PIPELINES
+from twotower.pipeline.pipelines import PIPELINES
 from twotower_core.errors import InputError
-from twotower_core.progress import Progress, unwatched
+from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.operations import SearchMode
-from twotower_serving.registry import CHALLENGER, CHAMPION, Registry
+from twotower_serving.registry.versions import CHALLENGER, CHAMPION, Registry
 
 if TYPE_CHECKING:
-    from twotower.runs import Run
-    from twotower.status import Status
-    from twotower_features.reading import DataSummary
-    from twotower_serving.retriever import Retriever
-    from twotower_training.results import Comparison
+    from twotower.operations.status import Status
+    from twotower.pipeline.runs import Run
+    from twotower_features.ingest.reader import DataSummary
+    from twotower_serving.retrieval.retriever import Retriever
+    from twotower_training.evaluation.results import Comparison
 
 # Given a step's name and a function that does it, calls that function with a `Progress`.
 Watcher = Callable[[str, Callable[[Progress], str]], object]
@@ -53,8 +53,8 @@ class Project:
 
     def check(self) -> "DataSummary":
         """Read and validate the tables, changing nothing that is live."""
-        from twotower.steps import data
-        from twotower_features.validation import validate
+        from twotower.pipeline.steps import validate as data
+        from twotower_features.validation.checks import validate
 
         reading = data.read(self.spec, self.settings, self.frames)
         previous = data.last_profile(self.spec, self.settings)
@@ -81,24 +81,24 @@ class Project:
         self, alias: str = CHAMPION, search: SearchMode | None = None
     ) -> AbstractContextManager["Retriever"]:
         """The live release, to ask in this process what the HTTP API would answer."""
-        from twotower_serving.live import open_retriever
+        from twotower_serving.retrieval.reloader import open_retriever
 
         return open_retriever(self.spec, self.settings, alias, search)
 
     def promote(self, version: str = CHALLENGER) -> str:
         """Make a version, given by number or alias, the champion. Returns its number."""
-        from twotower.deployment import promote
+        from twotower.operations.promotion import promote
 
         return promote(self.registry, self._version(version))
 
     def rollback(self) -> str:
         """Go back to the previous champion, and hold automatic promotion. Returns its number."""
-        from twotower.deployment import rollback
+        from twotower.operations.promotion import rollback
 
         return rollback(self.registry)
 
     def status(self) -> "Status":
-        from twotower.status import status_of
+        from twotower.operations.status import status_of
 
         return status_of(self.registry)
 
@@ -119,14 +119,14 @@ class Project:
 
         Until the tables have enough of those, its twin is scored on the held-out window.
         """
-        from twotower.comparison import compare
-        from twotower.steps import data
-        from twotower_core.clock import to_micros
-        from twotower_core.market import Market
-        from twotower_training.splitting import held_out
+        from twotower.evaluation.comparison import compare
+        from twotower.pipeline.steps import validate
+        from twotower_core.data.clock import to_micros
+        from twotower_core.data.market import Market
+        from twotower_training.evaluation.splitting import held_out
 
         number = self._version(version)
-        market = Market(self.spec, data.read(self.spec, self.settings, self.frames).dataset)
+        market = Market(self.spec, validate.read(self.spec, self.settings, self.frames).dataset)
         release = self.registry.load(number)
         if len(held_out(market, to_micros(release.trained_through))) < self.spec.gate.min_sessions:
             release = self.registry.load_scored(number)
@@ -142,7 +142,7 @@ class Project:
 
     def erase(self, user_id: str) -> None:
         """Delete what is stored of a user, and ignore their rows in the tables from now on."""
-        from twotower.erasure import erase
+        from twotower.operations.erasure import erase
 
         with self._lock:  # Not under a run's feet: erasing deletes its copy of the tables.
             erase(self.spec, self.settings, user_id)
@@ -165,15 +165,15 @@ class Project:
         local: bool,
         accept_changes: bool,
     ) -> "Run":
-        from twotower.runs import Run
-        from twotower.steps import perform
-        from twotower_core.files import remove
-        from twotower_serving import milvus_lite
+        from twotower.pipeline.runner import perform
+        from twotower.pipeline.runs import Run
+        from twotower_core.runtime.files import remove
+        from twotower_serving.index.milvus import lite
 
         def step(progress: Progress) -> str:
             run.progress = progress
             if name in ("index", "reindex"):  # Held to the end, so that Milvus Lite starts once.
-                stack.enter_context(milvus_lite.connect(self.settings))
+                stack.enter_context(lite.connect(self.settings))
             return perform(run, name)
 
         def wait(progress: Progress) -> str:

@@ -7,7 +7,7 @@ from implicit.cpu.als import AlternatingLeastSquares
 from scipy.sparse import csr_matrix
 
 from benchmarks.peers.fitting import Fitted, Scorer, tuned, user_item_counts
-from benchmarks.tasks import Question, Task
+from benchmarks.tasks import FeedQuery, Task
 
 
 def fit(task: Task, seed: int) -> Fitted:
@@ -25,7 +25,7 @@ def _fit(task: Task, *, seed: int, power: float, **settings: float) -> Scorer:
     model = AlternatingLeastSquares(**settings, num_threads=1, random_state=seed)
     model.fit(user_item_counts(task).power(power), show_progress=False)
 
-    def score(question: Question) -> np.ndarray:
+    def score(question: FeedQuery) -> np.ndarray:
         rows, counts = np.unique(question.history, return_counts=True)
         own = csr_matrix((counts**power, rows, [0, len(rows)]), (1, task.items.height), np.float32)
         return model.item_factors @ model.recalculate_user(0, own)

@@ -9,7 +9,7 @@ from scipy.sparse import csr_matrix, diags
 
 from benchmarks.peers.fitting import Fitted, user_item_counts
 from benchmarks.peers.rules import decayed_counts
-from benchmarks.tasks import DAY, Question, Task
+from benchmarks.tasks import DAY, FeedQuery, Task
 
 QUESTIONS = 3000
 SAMPLED = 500  # About this many items that are neither answers nor the user's own stand for all.
@@ -42,7 +42,7 @@ class Signals:
         per_user = 1 / np.sqrt(np.asarray(had.sum(axis=1)).ravel())
         self.tastes = (diags(per_user) @ had @ diags(1 / np.sqrt(users + 1))).tocsr()
 
-    def __call__(self, question: Question) -> np.ndarray:
+    def __call__(self, question: FeedQuery) -> np.ndarray:
         """`[signals, items]`"""
         history, age = question.history, question.second - question.history_seconds
         own = [decayed_counts(question, days, self.items) for days in (1, 7, 30, 180)]

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from benchmarks.tasks import K, Method, Question, Task
+from benchmarks.tasks import FeedQuery, K, Method, Task
 
 VALIDATION_QUESTIONS = 1500
 
-Scorer = Callable[[Question], np.ndarray]
+Scorer = Callable[[FeedQuery], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Fitted:
 
 
 def feeds_by(scorer: Scorer) -> Method:
-    def feed(question: Question, only_new: bool) -> np.ndarray:
+    def feed(question: FeedQuery, only_new: bool) -> np.ndarray:
         rows = question.rows(only_new)
         scores = scorer(question)[rows]
         best = np.argpartition(-scores, K)[:K] if len(rows) > K else np.arange(len(rows))

@@ -12,7 +12,7 @@ from rectools.dataset import Dataset
 from rectools.models import SASRecModel
 
 from benchmarks.peers.fitting import Fitted, Scorer, validation_recall
-from benchmarks.tasks import Question, Task
+from benchmarks.tasks import FeedQuery, Task
 
 SETTINGS = {"n_factors": 64, "n_blocks": 2, "n_heads": 2, "session_max_len": 50, "lr": 0.003}
 EPOCHS_AT_ONCE = 3
@@ -56,7 +56,7 @@ def _scorer(task: Task, model: SASRecModel) -> Scorer:
     token[rows] = np.arange(1, len(rows) + 1)
 
     @torch.no_grad()
-    def score(question: Question) -> np.ndarray:
+    def score(question: FeedQuery) -> np.ndarray:
         tokens = token[question.history]
         tokens = np.append(np.zeros(length, np.int64), tokens[tokens > 0])[-length:]
         user = network.encode_sessions({"x": torch.from_numpy(tokens)[None]}, vectors)[0, -1]

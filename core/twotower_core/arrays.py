@@ -1,7 +1,4 @@
-"""Array types, and the arithmetic of ragged arrays.
-
-A ragged array is flat values plus `offsets`: row `r` owns `values[offsets[r]:offsets[r + 1]]`.
-"""
+"""The types of numpy arrays."""
 
 from typing import Any
 
@@ -11,27 +8,3 @@ from numpy.typing import NDArray
 Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.floating[Any]]
 Bools = NDArray[np.bool_]
-
-
-def offsets_of(lengths: Ints) -> Ints:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
-
-
-def owners_of(offsets: Ints) -> Ints:
-    """The row that each flat value belongs to."""
-    return np.repeat(np.arange(len(offsets) - 1), offsets[1:] - offsets[:-1])
-
-
-def ranges(starts: Ints, lengths: Ints) -> Ints:
-    """`arange(start, start + length)` for each pair, joined end to end."""
-    offsets = offsets_of(lengths)
-    positions: Ints = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
-    return positions
-
-
-def take_rows(offsets: Ints, rows: Ints) -> tuple[Ints, Ints]:
-    """The offsets of some rows on their own, and where their values lie in the flat array."""
-    lengths = offsets[rows + 1] - offsets[rows]
-    return offsets_of(lengths), ranges(offsets[rows], lengths)

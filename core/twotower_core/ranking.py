@@ -10,12 +10,13 @@ from typing import Self
 import numpy as np
 from scipy.spatial import cKDTree
 
-from twotower_core.arrays import Bools, Floats, Ints, offsets_of, take_rows
-from twotower_core.catalogue import Catalogue
-from twotower_core.geo import EARTH_RADIUS_KM
+from twotower_core.arrays import Bools, Floats, Ints
+from twotower_core.data.catalogue import Catalogue
+from twotower_core.data.requests import Requests
+from twotower_core.geo.distance import EARTH_RADIUS_KM
+from twotower_core.model.score import ItemVectors, Queries, locate, score
+from twotower_core.ragged import offsets_of, take_rows
 from twotower_core.reach import candidates, reach
-from twotower_core.requests import Requests
-from twotower_core.score import ItemVectors, Queries, locate, score
 
 _GROUPS_PER_RESULT = 4
 _PAIRS_IN_CACHE = 1 << 17
@@ -29,7 +30,7 @@ Scorer = Callable[[Ints, Ints, Floats | None], Floats]
 
 @dataclass(frozen=True)
 class Feeds:
-    """Ragged: each request's items, best first, and equal scores by ascending row."""
+    """Each request's items as a ragged array: best first, and equal scores by ascending row."""
 
     offsets: Ints
     rows: Ints
@@ -52,12 +53,12 @@ def rank(
     k: int,
     *,
     available: Bools | None = None,
-    barred: tuple[Ints, Ints] | None = None,
+    excluded: tuple[Ints, Ints] | None = None,
     rows: Ints | None = None,
 ) -> Feeds:
     """Each request's best `k` items in reach under the model's full score, or all there are.
 
-    `available` is as in `reach`. `barred` is ragged: the rows that each request must not get.
+    `available` is as in `reach`. `excluded` is ragged: the rows that each request must not get.
     `rows`, ascending and distinct, limits the candidates of all requests.
     """
 
@@ -65,7 +66,9 @@ def rank(
         block = queries if len(requests) == 1 else queries.take(at)
         return score(block, inner_products(block.vectors, items.vectors, rows), km, rows)
 
-    return rank_by(scorer, catalogue, requests, k, available=available, barred=barred, rows=rows)
+    return rank_by(
+        scorer, catalogue, requests, k, available=available, excluded=excluded, rows=rows
+    )
 
 
 def rank_by(
@@ -75,7 +78,7 @@ def rank_by(
     k: int,
     *,
     available: Bools | None = None,
-    barred: tuple[Ints, Ints] | None = None,
+    excluded: tuple[Ints, Ints] | None = None,
     rows: Ints | None = None,
 ) -> Feeds:
     """`rank` under any score, such as a rule's."""
@@ -84,9 +87,9 @@ def rank_by(
         if not len(rows):
             return _empty(len(at))
         near = reach(catalogue, block, rows, available)
-        if barred is not None:
-            offsets, values = take_rows(barred[0], at)
-            near.mask[locate(offsets, barred[1][values], rows)[:2]] = False
+        if excluded is not None:
+            offsets, values = take_rows(excluded[0], at)
+            near.mask[locate(offsets, excluded[1][values], rows)[:2]] = False
         scores = scorer(at, rows, near.km)
         offsets, best, columns = _top(scores, near.mask, k)
         km = np.full(len(best), np.nan, np.float32) if near.km is None else near.km.take(best)

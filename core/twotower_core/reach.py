@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from twotower_core.arrays import Bools, Floats, Ints
-from twotower_core.catalogue import Catalogue
-from twotower_core.geo import arc_km
-from twotower_core.requests import Requests
-from twotower_core.shelves import NO_GROUP
+from twotower_core.data.catalogue import Catalogue
+from twotower_core.data.requests import Requests
+from twotower_core.data.shelves import NO_GROUP
+from twotower_core.geo.distance import arc_km
 
 
 @dataclass(frozen=True)
 class Reach:
-    """Both arrays are `[requests, rows]`."""
+    """Whether each item is in reach of each request, and how far, as `[requests, rows]`."""
 
     mask: Bools
     km: Floats | None  # NaN where either place is unknown; None if no item has a place.

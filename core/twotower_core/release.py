@@ -14,20 +14,21 @@ from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
 from scipy.linalg import orthogonal_procrustes
 
-from twotower_core.arrays import Floats, owners_of
-from twotower_core.catalogue import NOT_LISTED, Catalogue
+from twotower_core.arrays import Floats
+from twotower_core.data.catalogue import NOT_LISTED, Catalogue
+from twotower_core.data.history import History
+from twotower_core.data.market import Market
+from twotower_core.data.requests import Requests
 from twotower_core.errors import TwotowerError
-from twotower_core.files import atomic
-from twotower_core.habits import Habits, local_minute
-from twotower_core.history import History
-from twotower_core.market import Market
-from twotower_core.popularity import Popularity
-from twotower_core.requests import Requests
-from twotower_core.score import ItemVectors, Queries
+from twotower_core.model.default_requests import default_requests
+from twotower_core.model.history_features import HistoryFeatures, local_minute
+from twotower_core.model.popularity import Popularity
+from twotower_core.model.score import ItemVectors, Queries
+from twotower_core.model.towers import Ablation, HistoryItems, Towers
+from twotower_core.model.vocabulary import ITEM_ID, Vocabulary
+from twotower_core.ragged import owners_of
+from twotower_core.runtime.files import atomic
 from twotower_core.spec import Spec
-from twotower_core.towers import Ablation, Towers, Traits
-from twotower_core.typical import typical_requests
-from twotower_core.vocabulary import ITEM_ID, Vocabulary
 
 FORMAT = 1
 
@@ -62,7 +63,7 @@ class Release:
 
     @torch.inference_mode()
     def embed_items(self, catalogue: Catalogue, popularity: Popularity) -> ItemVectors:
-        """An item that training never saw is embedded from its content and place."""
+        """The item tower's output. An item new to it goes by its content and place."""
         encoded = self.vocabulary.encode(item_columns(catalogue), len(catalogue))
         vectors, traits = [], []
         for start in range(0, len(catalogue), _ITEMS_AT_ONCE):
@@ -78,11 +79,13 @@ class Release:
     def embed_queries(
         self, catalogue: Catalogue, items: ItemVectors, requests: Requests, history: History
     ) -> Queries:
-        """Memory grows with the events in `history`: pass a few million at most."""
+        """The query tower's output. Memory grows with `history`: pass a few million events."""
         count = len(requests)
         if not self.ablation.history:
             history = no_history(count)
-        habits = Habits.of(catalogue, requests, local_minute(requests, self.spec.timezone), history)
+        habits = HistoryFeatures.of(
+            catalogue, requests, local_minute(requests, self.spec.timezone), history
+        )
         size = self.towers.dimensions
         traits = torch.from_numpy(items.traits.take(habits.rows, axis=0))
         embedded, distance, repeat = self.towers.queries(
@@ -90,7 +93,7 @@ class Release:
             self.vocabulary.encode(requests.columns, count),
             requests,
             habits,
-            Traits(*traits.split_with_sizes([size, traits.shape[1] - size], 1)),
+            HistoryItems(*traits.split_with_sizes([size, traits.shape[1] - size], 1)),
             np.arange(len(habits.rows)),
         )
         vectors, own = embedded.numpy(), items.vectors.take(habits.rows, axis=0)
@@ -113,7 +116,7 @@ class Release:
         if previous.towers.dimensions != self.towers.dimensions or not len(known):
             return self
         users = np.arange(0, len(log.user_ids), len(log.user_ids) // _USERS_ALIGNED + 1)
-        requests = typical_requests(market).take(users)
+        requests = default_requests(market).take(users)
 
         def anchors(release: Release) -> Floats:
             items = release.embed_items(catalogue, popularity)

@@ -7,7 +7,7 @@ from typing import Any
 from airflow.sdk import BaseOperator, BaseOperatorLink, Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTerminated
 
-from twotower.pipelines import run_step
+from twotower.pipeline.pipelines import run_step
 from twotower_core.errors import InputError, RefusedError
 
 
@@ -62,7 +62,7 @@ class Step(BaseOperator):
 
 
 def cutoff_of(context: Context) -> datetime | None:
-    """A backfill sees the data before its date. Other runs see all of it, unless told not to."""
+    """The time up to which a run sees data: a backfill's date, the `cutoff` given, or None."""
     if context["dag_run"].run_type == "backfill":
         return context["dag_run"].logical_date
     if given := context["params"]["cutoff"]:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from airflow.sdk import DAG, Asset, AssetOrTimeSchedule, CronTriggerTimetable, Param, chain, task
 from airflow.sdk.exceptions import AirflowFailException
 
-from twotower.pipelines import ABOUT, PIPELINES
+from twotower.pipeline.pipelines import ABOUT, PIPELINES
 from twotower_core.errors import InputError
 from twotower_core.spec import Spec
 from twotower_dags.step import Step
@@ -109,7 +109,7 @@ def _params(pipeline: str) -> dict[str, Param]:
 
 
 def _complaint(path: Path, problem: str) -> DAG:
-    """An import error would take the other specs' DAGs with it."""
+    """A DAG that states a spec's problem. An import error would hide the other specs' DAGs."""
 
     @task
     def read_spec() -> None:

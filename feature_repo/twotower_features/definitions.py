@@ -12,10 +12,10 @@ import yaml
 from google.protobuf.message import DecodeError
 
 from twotower_core.errors import TwotowerError
-from twotower_core.files import atomic, write_text
+from twotower_core.runtime.files import atomic, write_text
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_features.database import sqlite
+from twotower_features.online import sqlite
 from twotower_features.views import (
     CREATED_TIME,
     EVENT_TIME,
@@ -25,8 +25,6 @@ from twotower_features.views import (
     offline_path,
     repo_folder,
 )
-
-__all__ = ["register", "repo_folder"]
 
 _REGISTRY = "registry.db"
 
@@ -84,7 +82,7 @@ def _config(spec: Spec, settings: Settings) -> dict[str, Any]:
 
 def _connection_string(url: str) -> str:
     """Feast's spelling of a Redis address: `host:port`, then options with JSON values."""
-    from twotower_features.database.redis import connection_pool
+    from twotower_features.online.redis import connection_pool
 
     options = dict(connection_pool(url).connection_kwargs)
     address = f"{options.pop('host', 'localhost')}:{options.pop('port', 6379)}"
@@ -103,12 +101,12 @@ def _read(receipt: Path) -> str | None:
 
 
 def _fingerprint(views: list[View], registry: Path) -> str:
-    """While this is unchanged, an update is spared the seconds that importing Feast takes."""
+    """A digest of what is registered. While it holds, an update need not import Feast."""
     return hashlib.sha256(repr(views).encode() + registry.read_bytes()).hexdigest()
 
 
 def _apply_to_file(views: list[View], registry: Path, config: dict[str, Any]) -> None:
-    """On a copy, as Feast would overwrite the file in place. A damaged file is started afresh."""
+    """Register the views in a copy, as Feast overwrites in place. A damaged file starts afresh."""
     from feast.protos.feast.core.Registry_pb2 import Registry
 
     with atomic(registry) as draft:
@@ -128,7 +126,7 @@ def _apply_to_server(views: list[View], repo: Path, config: dict[str, Any]) -> N
 
 
 def _apply(views: list[View], repo: Path, config: dict[str, Any]) -> None:
-    """Through the registry and not `FeatureStore.apply`, which locks the online database."""
+    """Register the views. `FeatureStore.apply` would lock the online database."""
     from feast import Entity, FeatureStore, FeatureView, Field, FileSource, RepoConfig, ValueType
 
     store = FeatureStore(str(repo), RepoConfig(**config, repo_path=repo))

@@ -13,14 +13,14 @@ from typing import Any
 
 import polars as pl
 
-from twotower_core.clock import to_datetime, to_micros
-from twotower_core.dataset import TIME
+from twotower_core.data.clock import to_datetime, to_micros
+from twotower_core.data.dataset import TIME
 from twotower_features.views import CREATED_TIME, DIGEST, EVENT_TIME, View, offline_path
 
 
 @dataclass(frozen=True)
 class OfflineTable:
-    """Files are named `<created>-<part>.parquet`. Change them only under the repository's lock."""
+    """One view's `<created>-<part>.parquet` files. Change them under the repository's lock."""
 
     repo: Path
     view: View

@@ -20,7 +20,7 @@ from feast.infra.offline_stores.dask import (
 )
 from feast.utils import _get_requested_feature_views_to_features_dict as requested_features
 
-from twotower_core.dataset import TIME
+from twotower_core.data.dataset import TIME
 from twotower_features.offline import OfflineTable
 from twotower_features.views import EVENT_TIME, OWNER, View
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from twotower_core.dataset import FEATURE_TYPES, ITEMS
+from twotower_core.data.dataset import FEATURE_TYPES, ITEMS
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.tables import FeatureKind
@@ -34,8 +34,8 @@ class View:
     features: Mapping[str, pl.DataType]
 
     @property
-    def signature(self) -> int:
-        """Changes when a feature is added, removed, renamed or retyped."""
+    def schema_hash(self) -> int:
+        """A number that changes when a feature is added, removed, renamed or retyped."""
         return zlib.crc32(repr(dict(self.features)).encode())
 
 
@@ -107,7 +107,7 @@ def repo_folder(spec: Spec, settings: Settings) -> Path:
 
 
 def offline_path(view: View) -> Path:
-    """Relative to the repository, so that a home can be moved."""
+    """A view's folder, relative to the repository so that a home can be moved."""
     return Path("offline", view.name)
 
 

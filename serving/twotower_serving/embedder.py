@@ -7,18 +7,19 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from twotower_core.arrays import Floats, Ints, offsets_of
-from twotower_core.catalogue import NOT_LISTED, Catalogue
-from twotower_core.clock import DAY
-from twotower_core.dataset import FEATURE_TYPES, conform
+from twotower_core.arrays import Floats, Ints
+from twotower_core.data.catalogue import NOT_LISTED, Catalogue
+from twotower_core.data.clock import DAY
+from twotower_core.data.dataset import FEATURE_TYPES, conform
+from twotower_core.data.history import History
+from twotower_core.data.requests import Requests
 from twotower_core.errors import InputError
-from twotower_core.history import History
+from twotower_core.model.score import ItemVectors
+from twotower_core.ragged import offsets_of
 from twotower_core.release import Release
-from twotower_core.requests import Requests
-from twotower_core.score import ItemVectors
 from twotower_features.views import USER_HISTORY, feature_name
-from twotower_serving.batch import read_requests
-from twotower_serving.snapshots import read_content
+from twotower_serving.index.snapshots import read_content
+from twotower_serving.retrieval.batch import read_requests
 
 _LISTS = ("item_ids", "times", "kinds", "lats", "lons")
 

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from tests.worlds import allowed, as_requests, catalogue_of, km_between, worlds
 from twotower_core import ranking
-from twotower_core.arrays import offsets_of
-from twotower_core.catalogue import Catalogue
-from twotower_core.dataset import ITEMS, conform
+from twotower_core.data.catalogue import Catalogue
+from twotower_core.data.dataset import ITEMS, conform
+from twotower_core.data.requests import Requests
+from twotower_core.model.score import DISTANCE_SCALES_KM, ItemVectors, Queries, score
+from twotower_core.ragged import offsets_of
 from twotower_core.ranking import rank, rank_by
 from twotower_core.reach import reach
-from twotower_core.requests import Requests
-from twotower_core.score import DISTANCE_SCALES_KM, ItemVectors, Queries, score
 
 
 def split(feeds):
@@ -70,7 +70,7 @@ def test_feeds_follow_the_plain_statement_of_the_rules(world, k, seed):
     rng, catalogue = np.random.default_rng(seed), catalogue_of(items)
     item_at = {catalogue.row_of[item.id]: item for item in items}
     table = rng.integers(-3, 4, (len(asks), len(items)))
-    barred = [rng.integers(0, len(items), rng.integers(4)) for _ in asks]
+    excluded = [rng.integers(0, len(items), rng.integers(4)) for _ in asks]
     limit = np.flatnonzero(rng.random(len(items)) < 0.8) if rng.random() < 0.5 else None
 
     feeds = rank_by(
@@ -79,12 +79,12 @@ def test_feeds_follow_the_plain_statement_of_the_rules(world, k, seed):
         as_requests(asks, catalogue),
         k,
         available=catalogue.available,
-        barred=ragged(barred),
+        excluded=ragged(excluded),
         rows=limit,
     )
 
     expected = []
-    for ask, scores, unwanted in zip(asks, table, barred, strict=True):
+    for ask, scores, unwanted in zip(asks, table, excluded, strict=True):
         rows = {catalogue.row_of[name] for name in allowed(items, ask)} - set(unwanted)
         rows = [row for row in rows if item_at[row].available and (limit is None or row in limit)]
         expected.append(sorted(rows, key=lambda row, scores=scores: (-scores[row], row))[:k])

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 
 from tests.worlds import Ask, Item, allowed, as_requests, catalogue_of, worlds
-from twotower_core.cells import spatial_order
-from twotower_core.geo import to_points
+from twotower_core.geo.cells import spatial_order
+from twotower_core.geo.distance import to_points
 from twotower_core.reach import candidates, reach
 
 NOON = datetime(2024, 6, 3, 12, tzinfo=UTC)  # A Monday.

@@ -6,11 +6,11 @@ import polars as pl
 import pytest
 from scipy.stats import ortho_group
 
-from twotower_core.catalogue import Catalogue
+from twotower_core.data.catalogue import Catalogue
 from twotower_core.errors import TwotowerError
-from twotower_core.popularity import COUNTS, Popularity
+from twotower_core.model.popularity import COUNTS, Popularity
+from twotower_core.model.score import score
 from twotower_core.release import FORMAT, Release, no_history
-from twotower_core.score import score
 
 
 @pytest.fixture(scope="module")

@@ -9,14 +9,14 @@ import numpy as np
 import polars as pl
 import pytest
 
-from twotower_core.clock import SECOND, to_micros
-from twotower_core.dataset import Dataset
-from twotower_core.market import Market
+from twotower_core.data.clock import SECOND, to_micros
+from twotower_core.data.dataset import Dataset
+from twotower_core.data.market import Market
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_features.journal import Journal, LiveEvent
-from twotower_features.materialization import materialize
-from twotower_features.online import UserStore
+from twotower_features.journal.journal import Journal, LiveEvent
+from twotower_features.lookup.users import UserStore
+from twotower_features.materialization.materialize import materialize
 from twotower_features.views import repo_folder
 
 START = datetime(2025, 1, 1, 0, 0, tzinfo=UTC)
@@ -105,8 +105,10 @@ def settings(request, tmp_path):
 @pytest.fixture
 def unregistered(monkeypatch):
     """Leaves out Feast's registry, and so the seconds that importing Feast takes."""
-    for module in ("materialization", "embeddings"):
-        monkeypatch.setattr(f"twotower_features.{module}.register", lambda spec, settings: None)
+    for module in ("materialize", "embeddings"):
+        monkeypatch.setattr(
+            f"twotower_features.materialization.{module}.register", lambda spec, settings: None
+        )
 
 
 @pytest.fixture

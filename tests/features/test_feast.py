@@ -15,13 +15,13 @@ import polars as pl
 import pytest
 
 from tests.features.shop import Shop, at, shop_spec
-from tests.services import free_port, redis_server
-from twotower_core.clock import to_datetime
-from twotower_core.market import Market
+from tests.services import ROOT, free_port, redis_server
+from twotower_core.data.clock import to_datetime
+from twotower_core.data.market import Market
 from twotower_core.settings import Settings
-from twotower_features.embeddings import publish
-from twotower_features.materialization import erase_user, materialize
-from twotower_features.online import UserStore
+from twotower_features.lookup.users import UserStore
+from twotower_features.materialization.embeddings import publish
+from twotower_features.materialization.materialize import erase_user, materialize
 from twotower_features.views import all_views, repo_folder
 
 pytestmark = pytest.mark.slow
@@ -218,12 +218,12 @@ from tests.features.shop import *
 shop = Shop(Settings(Path({str(tmp_path)!r})))
 print(shop.materialize({ORDERS}, 20).users, len(shop.history("ann")), "feast" in sys.modules)
 """
-    root = Path(__file__).parents[2]
+    root = ROOT
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root) == b"1 2 False\n"
 
 
 def test_the_manual_lists_every_feature_and_its_example_runs(market, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/features.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/features.md").read_text(encoding="utf-8")
     names = [name for view in all_views(shop_spec()) for name in (view.name, *view.features)]
     assert [name for name in names if f"`{name}`" not in page] == []
 

@@ -5,15 +5,15 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tests.conftest import END
-from twotower_core.market import Market
+from twotower_core.data.market import Market
 
 
 @pytest.fixture(scope="session")
 def tiny_release():
     """Trains, once for each similarity, a model whose quality does not matter."""
     from twotower.simulator import simulate
+    from twotower_training.evaluation.splitting import default_split
     from twotower_training.loop import fit
-    from twotower_training.splitting import default_split
 
     simulation = simulate(events=600, users=30, items=60, cities=1, days=30, end=END)
 
@@ -29,10 +29,10 @@ def tiny_release():
 @pytest.fixture(scope="module")
 def client(live):
     """The API over the shared home, searching through Milvus."""
-    from twotower_serving.app import create_app
-    from twotower_serving.live import Follower
+    from twotower_serving.api.app import create_app
+    from twotower_serving.retrieval.reloader import ReleaseReloader
 
-    app = create_app(Follower(live.spec, live.settings, "champion", "milvus"))
+    app = create_app(ReleaseReloader(live.spec, live.settings, "champion", "milvus"))
     with TestClient(app, base_url="http://127.0.0.1") as client:
         yield client
 

@@ -11,7 +11,7 @@ import httpx
 import psutil
 
 from tests.services import free_port
-from twotower_serving.registry import Registry
+from twotower_serving.registry.versions import Registry
 
 
 def post(client, route, body):
@@ -43,7 +43,7 @@ def register(home, release, damage=lambda folder: None):
 
 def milvus_owners(settings):
     """The Milvus Lite processes of one test's own home."""
-    mark = ["twotower_serving.milvus_lite", str(settings.home / "milvus")]
+    mark = ["twotower_serving.index.milvus.lite", str(settings.home / "milvus")]
     everyone = psutil.process_iter(["cmdline"])
     return [each for each in everyone if (each.info["cmdline"] or [])[-2:] == mark]
 

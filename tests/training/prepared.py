@@ -1,8 +1,8 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from twotower_core.towers import Ablation
-from twotower_training.batches import Draw
+from twotower_core.model.towers import Ablation
+from twotower_training.batches import BatchPlan
 from twotower_training.examples import Examples, prepare
 
 
@@ -17,4 +17,4 @@ def examples_of(market, split, ablation=None, warm_start=None):
 def whole_period(examples, period):
     timeline = examples.timeline
     rows = timeline.order[timeline.starts[period] : timeline.starts[period + 1]]
-    return Draw(period, rows, rows)
+    return BatchPlan(period, rows, rows)

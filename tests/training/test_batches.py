@@ -6,13 +6,13 @@ import polars as pl
 import pytest
 from hypothesis import given, settings
 
-from tests.evaluation.markets import day, market_of
+from tests.training.evaluation.markets import day, market_of
 from tests.training.prepared import examples_of, whole_period
 from tests.worlds import allowed, items_frame, worlds
-from twotower_core.dataset import Dataset
-from twotower_core.market import Market
+from twotower_core.data.dataset import Dataset
+from twotower_core.data.market import Market
+from twotower_core.model.towers import Ablation
 from twotower_core.spec import Spec
-from twotower_core.towers import Ablation
 from twotower_training.batches import MASKED, NEW_WEIGHT, build, planned
 
 

@@ -7,19 +7,20 @@ import polars as pl
 import pytest
 import torch
 
-from tests.evaluation.markets import day, market_of
-from twotower_core.clock import to_micros
-from twotower_core.dataset import Dataset
-from twotower_core.market import Market
-from twotower_core.popularity import Popularity
+from tests.services import ROOT
+from tests.training.evaluation.markets import day, market_of
+from twotower_core.data.clock import to_micros
+from twotower_core.data.dataset import Dataset
+from twotower_core.data.market import Market
+from twotower_core.model.popularity import Popularity
+from twotower_core.model.towers import Ablation, Towers
+from twotower_core.model.vocabulary import ITEM_ID
 from twotower_core.release import no_history
 from twotower_core.spec import Spec
 from twotower_core.spec.learning import Model
-from twotower_core.towers import Ablation, Towers
-from twotower_core.vocabulary import ITEM_ID
 from twotower_training import loop
 from twotower_training.examples import Examples, prepare
-from twotower_training.loop import Trained, fit, train
+from twotower_training.loop import TrainedModel, fit, train
 
 DISHES = ["pizza", "sushi", "tacos", "curry"]
 ITEMS = [{"id": dish, "item.menu": f"fresh {dish}"} for dish in DISHES]
@@ -116,11 +117,11 @@ def test_resuming_from_any_checkpoint_gives_the_unbroken_result(tmp_path):
         kept.append(shutil.copytree(checkpoint, tmp_path / f"checkpoint {len(kept)}"))
 
     train(tmp_path / "examples", tmp_path / "out", on_checkpoint=keep)
-    unbroken = Trained.load(tmp_path / "out")
+    unbroken = TrainedModel.load(tmp_path / "out")
     assert len(kept) == 4
     for checkpoint in kept:
         train(tmp_path / "examples", tmp_path / "out", resume_from=checkpoint)
-        resumed = Trained.load(tmp_path / "out")
+        resumed = TrainedModel.load(tmp_path / "out")
         assert_same(resumed.final, unbroken.final)
         assert resumed.record.curve == unbroken.record.curve
 
@@ -139,7 +140,7 @@ def test_a_warm_start_keeps_what_it_knew_in_a_grown_catalogue(tmp_path):
 
 
 def test_the_documented_encoder_trains_and_places_a_new_item(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/method.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/method.md").read_text(encoding="utf-8")
     (tmp_path / "my_encoders.py").write_text(page.split("```python")[1].split("```")[0])
     monkeypatch.syspath_prepend(tmp_path)
     codes = {"pizza": "10115", "sushi": "20095", "tacos": "50667", "curry": "80331"}

@@ -8,19 +8,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.evaluation.markets import day, market_of
+from tests.training.evaluation.markets import day, market_of
 from tests.training.prepared import examples_of, whole_period
-from twotower_core.popularity import Popularity
+from twotower_core.model.popularity import Popularity
+from twotower_core.model.score import score
+from twotower_core.model.towers import Ablation
 from twotower_core.reach import reach
-from twotower_core.score import score
-from twotower_core.towers import Ablation
 from twotower_training import batches
 from twotower_training.logq import Sampler
 from twotower_training.loss import forward, softmax_loss
 
 # One pool, in which `a` has 3/4 of the events and `b` 1/4. The batch is ann's and dan's sessions.
 MARKET = market_of([("ann", "a", 0), ("bob", "a", 0), ("cat", "a", 0), ("dan", "b", 0)])
-DRAW = batches.Draw(period=0, pool=np.arange(4), rows=np.array([0, 3]))
+DRAW = batches.BatchPlan(period=0, pool=np.arange(4), rows=np.array([0, 3]))
 SCORES = torch.tensor([[2.0, 1.0], [0.5, 0.0]])
 
 

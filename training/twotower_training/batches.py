@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twotower_core.arrays import Floats, Ints, owners_of, take_rows
-from twotower_core.habits import Habits, Thinning
+from twotower_core.arrays import Floats, Ints
+from twotower_core.data.requests import Requests
+from twotower_core.data.shelves import NO_GROUP
+from twotower_core.model.history_features import HistoryFeatures, HistorySampling
+from twotower_core.model.score import distance_basis
+from twotower_core.ragged import owners_of, take_rows
 from twotower_core.reach import reach
-from twotower_core.requests import Requests
-from twotower_core.score import distance_basis
-from twotower_core.shelves import NO_GROUP
 from twotower_training.examples import Examples
 from twotower_training.logq import Sampler, in_batch_chance, log_q
 
@@ -24,8 +25,8 @@ MASKED = -1e4
 
 
 @dataclass(frozen=True)
-class Draw:
-    """A batch before it is built."""
+class BatchPlan:
+    """The sessions that one batch will hold."""
 
     period: int
     pool: Ints  # Neighbouring sessions.
@@ -39,7 +40,7 @@ class Batch:
     dropout: float
     requests: Requests
     context: Ints  # [B]: rows of `Examples.contexts`.
-    habits: Habits
+    habits: HistoryFeatures
     columns: Ints  # [C]: ascending catalogue rows.
     correction: Floats  # [B, C]: -log Q; `MASKED` out of reach; 0 for a session's own targets.
     distance: Floats | None  # [B, scales, C]
@@ -50,51 +51,54 @@ class Batch:
 
 def planned(
     examples: Examples, periods: range, size: int, random: np.random.Generator
-) -> list[Draw]:
+) -> list[BatchPlan]:
     """One pass over some periods in turn, in shuffled batches of at most `size` sessions."""
-    timeline, plan = examples.timeline, []
+    timeline, plans = examples.timeline, []
     for period in periods:
         sessions = timeline.order[timeline.starts[period] : timeline.starts[period + 1]]
-        draws = [
-            Draw(period, pool, pool[np.sort(part)])
+        batches = [
+            BatchPlan(period, pool, pool[np.sort(part)])
             for pool in _split(sessions, size * BATCHES_IN_POOL)
             for part in _split(random.permutation(len(pool)), size)
         ]
-        plan += [draws[at] for at in random.permutation(len(draws))]
-    return plan
+        plans += [batches[at] for at in random.permutation(len(batches))]
+    return plans
 
 
 def build(
     examples: Examples,
-    draw: Draw,
+    plan: BatchPlan,
     until: int,
     random: np.random.Generator,
     dropout: float | None = 0,
 ) -> Batch:
-    """No event at or after `until` is a target, even in a session that began before it.
+    """The batch of a plan, with its negatives drawn.
 
+    No event at or after `until` is a target, even in a session that began before it.
     `dropout` hides a share of ids and habits. With None, long histories are not even sampled.
     """
     start, catalogue, log = examples.start, examples.catalogue, examples.log
-    sessions = examples.sessions.take(draw.rows)
+    sessions = examples.sessions.take(plan.rows)
     requests = sessions.requests
     happened = log.time[sessions.events] < until
     events, session = sessions.events[happened], owners_of(sessions.offsets)[happened]
 
-    sampler = _sampler(examples, draw.period, requests)
+    sampler = _sampler(examples, plan.period, requests)
     columns = np.union1d(log.item[events], sampler.draw(random))
     column = columns.searchsorted(log.item[events])
     shift = np.zeros(len(columns), np.float32)
     if start.ablation.logq:
-        share = _share_of_events(examples, draw.pool, until, columns)
+        share = _share_of_events(examples, plan.pool, until, columns)
         shift -= log_q(in_batch_chance(share, len(events)), sampler.chance(columns))
     near = reach(catalogue, requests, columns)
     correction = np.where(near.mask, shift, np.float32(MASKED))
     correction[session, column] = 0
 
     history = sessions.history(log, start.spec.model.history if start.ablation.history else 0)
-    thinning = None if dropout is None else Thinning(columns, dropout, random)
-    habits = Habits.of(catalogue, requests, examples.timeline.minute[draw.rows], history, thinning)
+    sampling = None if dropout is None else HistorySampling(columns, dropout, random)
+    habits = HistoryFeatures.of(
+        catalogue, requests, examples.timeline.minute[plan.rows], history, sampling
+    )
 
     weight = log.weight[events] / (max(start.spec.events.weights.values()) or 1)
     weight /= np.bincount(session)[session]
@@ -107,11 +111,11 @@ def build(
         near.km[session[beyond], column[beyond]] = np.nan
 
     return Batch(
-        period=draw.period,
-        until=min(until, int(examples.timeline.times[draw.period + 1])),
+        period=plan.period,
+        until=min(until, int(examples.timeline.times[plan.period + 1])),
         dropout=dropout or 0,
         requests=requests,
-        context=examples.context[draw.rows],
+        context=examples.context[plan.rows],
         habits=habits,
         columns=columns,
         correction=correction,

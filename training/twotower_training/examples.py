@@ -16,26 +16,27 @@ import torch
 from numpy.typing import NDArray
 
 from twotower_core.arrays import Floats, Ints
-from twotower_core.catalogue import Catalogue
-from twotower_core.cells import spatial_order
-from twotower_core.clock import EPOCH
+from twotower_core.data.catalogue import Catalogue
+from twotower_core.data.clock import EPOCH
+from twotower_core.data.event_log import EventLog
+from twotower_core.data.market import Market
+from twotower_core.data.requests import Requests
+from twotower_core.data.sessions import Sessions
 from twotower_core.errors import InputError
-from twotower_core.files import atomic
-from twotower_core.habits import local_minute
-from twotower_core.log import Log
-from twotower_core.market import Market
-from twotower_core.popularity import HALF_LIVES_DAYS, Popularity
+from twotower_core.geo.cells import spatial_order
+from twotower_core.model.history_features import local_minute
+from twotower_core.model.popularity import HALF_LIVES_DAYS, Popularity
+from twotower_core.model.towers import Ablation, Towers
+from twotower_core.model.vocabulary import ITEM_ID, USER_ID, Encoded, Vocabulary
 from twotower_core.release import Release, item_columns
-from twotower_core.requests import Requests
-from twotower_core.sessions import Sessions
-from twotower_core.towers import Ablation, Towers
-from twotower_core.vocabulary import ITEM_ID, USER_ID, Encoded, Vocabulary
+from twotower_core.runtime.files import atomic
 
 PERIODS = 14  # Before the split. The last is the slice that decides when to stop.
 LATER_PERIODS = 2
 SAMPLING_POWER = 0.5  # Negatives are drawn by this power of their recent popularity.
 ID_LENGTH = 0.1  # An id's row starts shorter than a feature's, so content leads at first.
 
+_RECENT_EVENTS = HALF_LIVES_DAYS.index(60)  # The column of popularity that negatives go by.
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -55,7 +56,7 @@ class Timeline:
 class Examples:
     start: Release  # Untrained, or warm.
     catalogue: Catalogue
-    log: Log
+    log: EventLog
     sessions: Sessions
     items: Encoded
     contexts: Encoded  # The distinct ones.
@@ -73,7 +74,7 @@ class Examples:
         return cls(
             start=start,
             catalogue=Catalogue.of(items, start.spec.timezone),
-            log=Log(user_ids=pl.Series(dtype=pl.String), **read("log")),
+            log=EventLog(user_ids=pl.Series(dtype=pl.String), **read("log")),
             sessions=Sessions(Requests(**read("requests"), columns={}), **read("sessions")),
             items=Encoded(**read("items")),
             contexts=Encoded(**read("contexts")),
@@ -161,7 +162,7 @@ def _timeline(
 
     series = Popularity.over_time(market, times[:-1].tolist())
     popularity = np.stack([each.columns for each in series])
-    weights = np.exp(SAMPLING_POWER * popularity[:, :, len(HALF_LIVES_DAYS) - 2], dtype=np.float64)
+    weights = np.exp(SAMPLING_POWER * popularity[:, :, _RECENT_EVENTS], dtype=np.float64)
     first_chosen = np.full(len(market.catalogue), _NEVER)
     np.minimum.at(first_chosen, market.log.item, market.log.time)
     return Timeline(

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from twotower_core.arrays import Ints, owners_of
-from twotower_core.layers import on_device
-from twotower_core.repeat import Repeat
-from twotower_core.towers import Towers
-from twotower_core.vocabulary import Encoded
+from twotower_core.arrays import Ints
+from twotower_core.model.layers import on_device
+from twotower_core.model.repeat import Repeat
+from twotower_core.model.towers import Towers
+from twotower_core.model.vocabulary import Encoded
+from twotower_core.ragged import owners_of
 from twotower_training.batches import Batch
 from twotower_training.examples import Examples
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from twotower_core.towers import Towers
+from twotower_core.model.towers import Towers
 
 NETWORK_RATE = 0.004
 TABLE_RATE = 0.07
@@ -12,7 +12,7 @@ _BETAS = (0.9, 0.99)
 
 
 class Optimizer:
-    """The networks' weights become views of one vector, so that their update is a few calls."""
+    """Updates the towers. The networks' weights become views of one vector, for speed."""
 
     def __init__(self, towers: Towers) -> None:
         self.towers = towers
@@ -31,14 +31,14 @@ class Optimizer:
         }
 
     def gradients(self, loss: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the networks, as one vector, and of the rows in `table`."""
+        """The gradient of the networks, as one vector, and that of the rows in `table`."""
         *networks, rows = torch.autograd.grad(
             loss, [*self.parameters, table], materialize_grads=True
         )
         return torch.cat([each.flatten() for each in networks]), rows
 
     def step(self, networks: Tensor, rows: Tensor, row_gradient: Tensor, rate: float) -> None:
-        """`rows` are distinct. `rate` scales both learning rates."""
+        """Update the networks and some distinct rows. `rate` scales both learning rates."""
         steps = float(self.steps.add_(1))
         self.mean.lerp_(networks, 1 - _BETAS[0])
         self.square.lerp_(networks.square(), 1 - _BETAS[1])

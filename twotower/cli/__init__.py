@@ -1,40 +1,5 @@
-"""The `twotower` command. Commands import what they need when they run, so `--help` is instant."""
+"""The `twotower` command."""
 
-import signal
-import sys
+from twotower.cli.app import main
 
-import typer
-
-from twotower.cli import operating, running, serving
-from twotower_core.errors import TwotowerError
-
-app = typer.Typer(
-    help="Turn an order log and a catalogue into a live, location-aware recommendation service.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-for panel, commands in {
-    "Start": (running.demo, running.init, running.check, running.run),
-    "Recommend": (serving.recommend, serving.serve, serving.up),
-    "Judge": (running.evaluate, operating.report),
-    "Operate": (
-        operating.status,
-        running.refresh,
-        operating.promote,
-        operating.rollback,
-        operating.erase,
-    ),
-}.items():
-    for command in commands:
-        app.command(rich_help_panel=panel)(command)
-
-
-def main() -> None:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So clean-up runs.
-    try:
-        app(prog_name="twotower")
-    except (TwotowerError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status if isinstance(error, TwotowerError) else 1)
+__all__ = ["main"]

@@ -14,7 +14,7 @@ from twotower.cli.terminal import err, out
 from twotower_core.errors import InputError
 
 if TYPE_CHECKING:
-    from twotower.runs import Run
+    from twotower.pipeline.runs import Run
 
 
 def demo(
@@ -42,8 +42,8 @@ def init(
     spec: Annotated[Path, typer.Option("--out", help="The spec to write.")] = Path("spec.yaml"),
 ) -> None:
     """Draft a commented spec from your files."""
-    from twotower_core.files import write_text
-    from twotower_features.drafting import draft_spec
+    from twotower_core.runtime.files import write_text
+    from twotower_features.ingest.drafting.draft import draft_spec
 
     if spec.exists():
         raise InputError(f"{spec} already exists. Name another file with --out.")
@@ -55,7 +55,7 @@ def init(
 
 def check(spec: SpecPath, json: Json = False) -> None:
     """Read and validate the tables."""
-    from twotower.steps.data import describe
+    from twotower.pipeline.steps.validate import describe
 
     project = twotower.Project(spec)
     data = project.check()
@@ -96,7 +96,7 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Score a release on sessions that it has not learned from."""
-    from twotower.scoreboard import comparison_tables
+    from twotower.cli.scoreboard import comparison_tables
 
     project = twotower.Project(spec)
     with terminal.progress_bar() as bar:
@@ -114,7 +114,7 @@ def evaluate(
 
 
 def _show_run(spec: Path, done: "Run") -> None:
-    from twotower.scoreboard import evaluation_tables
+    from twotower.cli.scoreboard import evaluation_tables
 
     record = done.record
     assert record.evaluation and record.verdict

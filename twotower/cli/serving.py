@@ -13,7 +13,7 @@ from twotower_core.errors import InputError
 from twotower_core.privacy import LOOPBACK
 
 if TYPE_CHECKING:
-    from twotower_serving.answers import Feed
+    from twotower_serving.retrieval.responses import Feed
 
 Alias = Annotated[str, typer.Option(help="The MLflow alias of the release.")]
 Search = Annotated[
@@ -50,7 +50,7 @@ def recommend(
     if requests and out:
         if given := [name for name, value in fields.items() if value is not None]:
             raise InputError(f"In a batch, `{given[0]}` is a column of the requests' file.")
-        from twotower.batch import recommend_to_file
+        from twotower.cli.batch_files import recommend_to_file
 
         count = recommend_to_file(project, requests, out, k, only_new=only_new, alias=alias)
         terminal.err.print(f"Wrote the feeds of {count:,} requests to {out}")
@@ -75,7 +75,7 @@ def serve(
     alias: Alias = "champion",
 ) -> None:
     """Serve the HTTP API and the explorer page."""
-    from twotower_serving import server
+    from twotower_serving.api import server
 
     server.serve(spec, host=host, port=port, search=search, alias=alias, workers=workers)
 
@@ -87,7 +87,7 @@ def up(
     mlflow_port: Annotated[int, _port("MLflow")] = 5000,
 ) -> None:
     """Run Airflow, MLflow, Milvus and the API together, until Ctrl-C."""
-    from twotower.up import up
+    from twotower.local.up import up
 
     up(specs, port=port, airflow_port=airflow_port, mlflow_port=mlflow_port)
 

@@ -10,7 +10,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from twotower_core.progress import Progress
+from twotower_core.runtime.progress import Progress
 
 # Ids, labels and paths are users' text, so nothing printed is read as markup.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from twotower_core.arrays import Floats
-from twotower_core.catalogue import Catalogue
-from twotower_core.projection import flatten
+from twotower_core.data.catalogue import Catalogue
+from twotower_core.model.projection import flatten
 
 # The plotting area, in the units of the template's view box.
 WIDTH, HEIGHT = 360, 200
@@ -42,7 +42,7 @@ class LineChart:
 
 
 @dataclass(frozen=True)
-class ItemMap:
+class EmbeddingPlot:
     series: list[Series]
     feature: str | None  # The one that the colours stand for.
     shown: int
@@ -84,7 +84,7 @@ def line_chart(
     )
 
 
-def item_map(catalogue: Catalogue, vectors: Floats) -> ItemMap:
+def embedding_plot(catalogue: Catalogue, vectors: Floats) -> EmbeddingPlot:
     """A sample of the items by their vectors, coloured by the category that explains most."""
     size = min(len(catalogue), _MOST_DOTS)
     rows = np.sort(np.random.default_rng(0).choice(len(catalogue), size, replace=False))
@@ -100,7 +100,7 @@ def item_map(catalogue: Catalogue, vectors: Floats) -> ItemMap:
     candidates = items.select(pl.selectors.starts_with("item.") & pl.selectors.string())
     feature = max(candidates, key=lambda column: _explained(column, flat), default=None)
     if feature is None:
-        return ItemMap([Series("items", COLOURS[0], dots)], None, size)
+        return EmbeddingPlot([Series("items", COLOURS[0], dots)], None, size)
     values, codes = _commonest(feature)
     series = [
         Series(name[:40], colour, [dots[at] for at in np.flatnonzero(codes == code)])
@@ -108,7 +108,9 @@ def item_map(catalogue: Catalogue, vectors: Floats) -> ItemMap:
             [*zip(values, COLOURS, strict=False), ("other", OTHER)]
         )
     ]
-    return ItemMap([each for each in series if each.dots], feature.name.removeprefix("item."), size)
+    return EmbeddingPlot(
+        [each for each in series if each.dots], feature.name.removeprefix("item."), size
+    )
 
 
 def short(count: float) -> str:

@@ -11,7 +11,7 @@ from twotower.simulator import world
 from twotower.simulator.draws import numbered
 from twotower.simulator.stores import DEMAND, Stores, moved
 from twotower_core.arrays import Bools, Floats, Ints
-from twotower_core.geo import EARTH_RADIUS_KM, to_points
+from twotower_core.geo.distance import EARTH_RADIUS_KM, to_points
 
 HOME, WORK = range(2)
 

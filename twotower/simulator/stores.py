@@ -9,9 +9,9 @@ from numpy.random import Generator
 from twotower.simulator import world
 from twotower.simulator.draws import draw, numbered
 from twotower_core.arrays import Bools, Floats, Ints
-from twotower_core.clock import DAY, MINUTES_IN_WEEK
-from twotower_core.dataset import TIME
-from twotower_core.geo import EARTH_RADIUS_KM
+from twotower_core.data.clock import DAY, MINUTES_IN_WEEK
+from twotower_core.data.dataset import TIME
+from twotower_core.geo.distance import EARTH_RADIUS_KM
 
 DISHES = pl.Series([dish for each in world.CUISINES for dish in world.listed(each.dishes)])
 DEMAND = np.array([cuisine.demand for cuisine in world.CUISINES])  # [cuisine, meal]

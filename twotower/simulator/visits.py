@@ -11,9 +11,9 @@ from twotower.simulator.draws import draw, numbered
 from twotower.simulator.eaters import HOME, WORK, Eaters
 from twotower.simulator.stores import DISHES, Stores, open_minutes
 from twotower_core.arrays import Bools, Floats, Ints
-from twotower_core.clock import DAY, MINUTE, SECOND, minute_of_week
-from twotower_core.dataset import TIME
-from twotower_core.geo import arc_km, to_points
+from twotower_core.data.clock import DAY, MINUTE, SECOND, minute_of_week
+from twotower_core.data.dataset import TIME
+from twotower_core.geo.distance import arc_km, to_points
 
 # Stores open and close on the half hour and a visit stays inside one, so reach holds throughout.
 SLOT = 30 * MINUTE
@@ -169,11 +169,11 @@ def _discoveries(rng: Generator, visits: Visits) -> Ints:
     """The store that each visit would find by browsing, trying other cuisines if need be."""
     cravings = visits.eaters.cravings
     taste = visits.eaters.taste[visits.eater]
-    mood = np.ravel_multi_index((taste, visits.meal, visits.raining), cravings.shape[:3])
-    found = np.full(len(mood), NOTHING)
+    request_bias = np.ravel_multi_index((taste, visits.meal, visits.raining), cravings.shape[:3])
+    found = np.full(len(request_bias), NOTHING)
     for _ in range(_ATTEMPTS):
         hungry = np.flatnonzero(found == NOTHING)
-        cuisine = draw(rng, cravings.reshape(-1, cravings.shape[3]), mood[hungry])
+        cuisine = draw(rng, cravings.reshape(-1, cravings.shape[3]), request_bias[hungry])
         found[hungry] = visits.browse(rng, hungry, cuisine)
     return found
 

@@ -9,7 +9,7 @@ from twotower_core.spec.section import Section
 SearchMode = Literal["milvus", "memory"]
 
 
-class Evaluation(Section):
+class EvaluationSettings(Section):
     holdout: float = Field(default=0.1, gt=0, le=0.5)
     """The share of the newest sessions that is held out for scoring."""
     sessions: int = Field(default=10_000, ge=1)

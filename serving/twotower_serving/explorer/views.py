@@ -6,13 +6,14 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from pydantic import BaseModel
 
-from twotower_core.clock import to_datetime, to_micros, zones_at
-from twotower_core.history import History
-from twotower_features.online import StoreDownError, Users
-from twotower_serving.answers import Feed, Parts
-from twotower_serving.explorer.atlas import Area, Atlas, Card, Place
-from twotower_serving.retriever import Retriever
-from twotower_serving.schema import Id, Moment, RecommendRequest, SimilarRequest
+from twotower_core.data.clock import to_datetime, to_micros, zones_at
+from twotower_core.data.history import History
+from twotower_features.lookup.users import UserFeatures
+from twotower_features.online.database import StoreDownError
+from twotower_serving.explorer.item_map import Area, Card, ItemMap, Place
+from twotower_serving.retrieval.requests import Id, RecommendRequest, SimilarRequest, TimeAndPlace
+from twotower_serving.retrieval.responses import Feed, Parts
+from twotower_serving.retrieval.retriever import Retriever
 
 # Stands in for an empty user field. Nobody has its history, so it gets a newcomer's feed.
 NEWCOMER = "someone new to the explorer"
@@ -39,11 +40,11 @@ class Visit(BaseModel):
     hour: int
 
 
-class Likeness(Moment):
+class SimilarQuery(TimeAndPlace):
     item_id: Id
 
 
-class Question(Moment):
+class FeedQuery(TimeAndPlace):
     user_id: Id = NEWCOMER
     query: str | None = None
     group: str | None = None
@@ -51,30 +52,30 @@ class Question(Moment):
     trial: tuple[Id, ...] = ()
 
 
-class Suggestion(Card):
+class ScoredCard(Card):
     score: float
     distance_km: float | None
     parts: Parts | None = None
     times: int = 0  # The user's events with it, trials included.
 
 
-class Past(Card):
+class PastEvent(Card):
     when: str | None  # None for a trial.
     kind: str | None
 
 
-class Scene(BaseModel):
+class FeedView(BaseModel):
     release: str
     degraded: list[str]
     zone: str
     weekday: str
-    items: list[Suggestion]
-    history: list[Past]
+    items: list[ScoredCard]
+    history: list[PastEvent]
     events: int
 
 
-def overview(retriever: Retriever, atlas: Atlas) -> Overview:
-    catalogue = atlas.catalogue
+def overview(retriever: Retriever, item_map: ItemMap) -> Overview:
+    catalogue = item_map.catalogue
     groups = list(catalogue.shelves.code_of)
     fullest = np.argsort(-np.diff(catalogue.shelves.offsets), kind="stable")[:_GROUPS]
     return Overview(
@@ -84,16 +85,16 @@ def overview(retriever: Retriever, atlas: Atlas) -> Overview:
         searchable=retriever.index.release.spec.events.query is not None,
         users=_regulars(retriever),
         groups=[groups[code] for code in fullest],
-        areas=atlas.areas,
+        areas=item_map.areas,
     )
 
 
-def visit(retriever: Retriever, atlas: Atlas, user: str) -> Visit:
+def visit(retriever: Retriever, item_map: ItemMap, user: str) -> Visit:
     time = datetime.now(UTC)
     history = _history(retriever, [user], time)
     lat, lon = history.lat, history.lon
-    if np.isnan(lat).all() and atlas.catalogue.located:
-        lat, lon = atlas.y[history.item], atlas.x[history.item]
+    if np.isnan(lat).all() and item_map.catalogue.located:
+        lat, lon = item_map.y[history.item], item_map.x[history.item]
     known = np.flatnonzero(~np.isnan(lat))
     place = Place(x=lon[known[0]], y=lat[known[0]]) if len(known) else Place(x=None, y=None)
     if len(history.time):
@@ -103,33 +104,33 @@ def visit(retriever: Retriever, atlas: Atlas, user: str) -> Visit:
     return Visit(place=place if len(known) else None, day=local.date(), hour=hour)
 
 
-def scene(retriever: Retriever, atlas: Atlas, asked: Question) -> Scene:
+def scene(retriever: Retriever, item_map: ItemMap, request: FeedQuery) -> FeedView:
     """A time with no offset is on the clocks at the place asked about."""
-    zone = _zone(retriever, asked.lat, asked.lon)
-    time = asked.when(zone.key)
-    request = RecommendRequest.parse(
-        asked.model_dump()
+    zone = _zone(retriever, request.lat, request.lon)
+    time = request.when(zone.key)
+    full = RecommendRequest.parse(
+        request.model_dump()
         | {"time": time, "k": _FEED, "explain": True}
-        | {"trial": [{"item_id": item, "time": time - _TRIAL_AGE} for item in asked.trial]}
+        | {"trial": [{"item_id": item, "time": time - _TRIAL_AGE} for item in request.trial]}
     )
-    feed = retriever.recommend(request)
+    feed = retriever.recommend(full)
 
-    history = _history(retriever, [asked.user_id], time)
-    row_of = atlas.catalogue.row_of
-    tried = np.array([row_of[item] for item in reversed(asked.trial) if item in row_of], np.int64)
+    history = _history(retriever, [request.user_id], time)
+    row_of = item_map.catalogue.row_of
+    tried = np.array([row_of[item] for item in reversed(request.trial) if item in row_of], np.int64)
     weights = retriever.index.release.spec.events.weights
     kinds = {np.float32(weight): kind for kind, weight in weights.items() if len(weights) > 1}
-    past = [Past(**card, when=None, kind=None) for card in atlas.cards(tried)] + [
-        Past(**card, when=_written(at, zone), kind=kinds.get(np.float32(weight)))
+    past = [PastEvent(**card, when=None, kind=None) for card in item_map.cards(tried)] + [
+        PastEvent(**card, when=_written(at, zone), kind=kinds.get(np.float32(weight)))
         for card, at, weight in zip(
-            atlas.cards(history.item[:_EVENTS]), history.time, history.weight, strict=False
+            item_map.cards(history.item[:_EVENTS]), history.time, history.weight, strict=False
         )
     ]
     chosen = np.append(tried, history.item)
-    items = _suggestions(atlas, feed)
+    items = _suggestions(item_map, feed)
     for item in items:
         item.times = int((chosen == row_of[item.id]).sum())
-    return Scene(
+    return FeedView(
         release=feed["release"],
         degraded=list(feed["degraded"]),
         zone=zone.key,
@@ -140,16 +141,16 @@ def scene(retriever: Retriever, atlas: Atlas, asked: Question) -> Scene:
     )
 
 
-def similar(retriever: Retriever, atlas: Atlas, asked: Likeness) -> list[Suggestion]:
-    time = asked.when(_zone(retriever, asked.lat, asked.lon).key)
-    request = asked.model_dump() | {"time": time, "k": _SIMILAR, "explain": True}
-    return _suggestions(atlas, retriever.similar(SimilarRequest.parse(request)))
+def similar(retriever: Retriever, item_map: ItemMap, request: SimilarQuery) -> list[ScoredCard]:
+    time = request.when(_zone(retriever, request.lat, request.lon).key)
+    full = request.model_dump() | {"time": time, "k": _SIMILAR, "explain": True}
+    return _suggestions(item_map, retriever.similar(SimilarRequest.parse(full)))
 
 
-def _suggestions(atlas: Atlas, feed: Feed) -> list[Suggestion]:
-    rows = np.array([atlas.catalogue.row_of[item["id"]] for item in feed["items"]], np.int64)
-    pairs = zip(feed["items"], atlas.cards(rows), strict=True)
-    return [Suggestion.model_validate({**item, **card}) for item, card in pairs]
+def _suggestions(item_map: ItemMap, feed: Feed) -> list[ScoredCard]:
+    rows = np.array([item_map.catalogue.row_of[item["id"]] for item in feed["items"]], np.int64)
+    pairs = zip(feed["items"], item_map.cards(rows), strict=True)
+    return [ScoredCard.model_validate({**item, **card}) for item, card in pairs]
 
 
 def _regulars(retriever: Retriever) -> list[str]:
@@ -167,7 +168,7 @@ def _history(retriever: Retriever, users: list[str], time: datetime) -> History:
     try:
         return retriever.users.read(users, at, index.catalogue, index.release.spec).history
     except StoreDownError:
-        return Users.cold(len(users)).history
+        return UserFeatures.cold(len(users)).history
 
 
 def _zone(retriever: Retriever, lat: float | None, lon: float | None) -> ZoneInfo:

@@ -1,0 +1,1 @@
+"""The data in memory: tables, the catalogue, the event log, sessions and requests."""

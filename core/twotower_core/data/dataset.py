@@ -1,0 +1,114 @@
+"""The user's tables after reading: clean, typed and under fixed column names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+import polars as pl
+
+from twotower_core.runtime.files import atomic
+from twotower_core.spec import Spec
+from twotower_core.spec.tables import FeatureKind
+
+TIME = pl.Datetime("us", "UTC")
+
+# Minutes since Monday 00:00, local time. `closes` is exclusive, and may run into the next week.
+SHIFT = pl.Struct({"opens": pl.Int32, "closes": pl.Int32})
+
+EVENT_KEY = ("user", "time", "item", "kind")
+
+EVENTS: dict[str, pl.DataType] = {
+    "user": pl.String(),
+    "item": pl.String(),
+    "time": TIME,
+    "kind": pl.String(),
+    "lat": pl.Float64(),
+    "lon": pl.Float64(),
+    "session": pl.String(),
+    "value": pl.Float64(),
+    "query": pl.String(),
+    "group": pl.String(),
+}
+
+# A null sets no limit: the item has no radius, was always listed, or is always open.
+ITEMS: dict[str, pl.DataType] = {
+    "id": pl.String(),
+    "label": pl.String(),
+    "lat": pl.Float64(),
+    "lon": pl.Float64(),
+    "radius_km": pl.Float64(),
+    "available": pl.Boolean(),
+    "listed_from": TIME,
+    "listed_until": TIME,
+    "hours": pl.List(SHIFT),
+    "groups": pl.List(pl.String),
+}
+
+USERS: dict[str, pl.DataType] = {"id": pl.String()}
+
+FEATURE_TYPES: dict[FeatureKind, pl.DataType] = {
+    "category": pl.String(),
+    "number": pl.Float64(),
+    "tags": pl.List(pl.String),
+    "text": pl.String(),
+}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The events, items and users that a spec describes.
+
+    Events are sorted by `EVENT_KEY` and unique on it, and every event's item is in `items`.
+    Items and users are sorted by id and unique on it. `users` holds profiles only, so a user with
+    events need not be in it.
+    """
+
+    events: pl.DataFrame
+    items: pl.DataFrame
+    users: pl.DataFrame
+
+    @classmethod
+    def of(
+        cls,
+        spec: Spec,
+        events: pl.DataFrame,
+        items: pl.DataFrame | None = None,
+        users: pl.DataFrame | None = None,
+    ) -> Self:
+        """Sort clean frames and add the columns they lack. The items default to the events'."""
+        events = conform(events, EVENTS, spec.events.feature_columns)
+        events = events.with_columns(pl.col("kind").fill_null(spec.events.default_kind))
+        items = events.select(id=pl.col("item").unique()) if items is None else items
+        users = pl.DataFrame(schema=USERS) if users is None else users
+        return cls(
+            events.sort(EVENT_KEY),
+            conform(items, ITEMS, spec.item_features).sort("id"),
+            conform(users, USERS, spec.user_features).sort("id"),
+        )
+
+    def before(self, cutoff: datetime) -> Self:
+        return replace(self, events=self.events.filter(pl.col("time") < cutoff))
+
+    def save(self, folder: Path) -> None:
+        with atomic(folder) as draft:
+            draft.mkdir()
+            for table in fields(self):
+                getattr(self, table.name).write_parquet(draft / f"{table.name}.parquet")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        paths = (folder / f"{table.name}.parquet" for table in fields(cls))
+        return cls(*(pl.read_parquet(path, glob=False) for path in paths))
+
+
+def conform(
+    frame: pl.DataFrame, schema: Mapping[str, Any], features: Mapping[str, FeatureKind]
+) -> pl.DataFrame:
+    """Exactly the columns of a schema and of some features, null where the frame has none."""
+    types = {**schema, **{name: FEATURE_TYPES[kind] for name, kind in features.items()}}
+    return frame.select(
+        frame[name].cast(dtype) if name in frame else pl.lit(None, dtype).alias(name)
+        for name, dtype in types.items()
+    )

@@ -1,0 +1,44 @@
+"""A dataset in the form that training, evaluation and indexing work on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+
+from twotower_core.data.catalogue import Catalogue
+from twotower_core.data.dataset import Dataset
+from twotower_core.data.event_log import EventLog
+from twotower_core.data.sessions import Sessions
+from twotower_core.spec import Spec
+
+
+@dataclass(frozen=True)
+class Market:
+    """A dataset with its catalogue, event log and sessions, each built when first asked for."""
+
+    spec: Spec
+    dataset: Dataset
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        return Catalogue.of(self.dataset.items, self.spec.timezone)
+
+    @cached_property
+    def log(self) -> EventLog:
+        return EventLog.of(self.spec, self.dataset.events, self.catalogue)
+
+    @cached_property
+    def profiles(self) -> dict[str, pl.Series]:
+        """Each user feature, in the order of `log.user_ids`."""
+        everyone = self.log.user_ids.to_frame("id")
+        joined = everyone.join(self.dataset.users, on="id", how="left", maintain_order="left")
+        return {name: joined[name] for name in self.spec.user_features}
+
+    @cached_property
+    def sessions(self) -> Sessions:
+        return Sessions.of(self.spec, self.dataset, self.log, self.catalogue, self.profiles)
+
+    @property
+    def end(self) -> int:
+        """Just after the newest event. Exports lag the clock, so "recent" is counted from here."""
+        return int(self.log.time.max()) + 1

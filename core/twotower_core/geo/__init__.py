@@ -1,0 +1,1 @@
+"""Geometry on the sphere: distances, and cells of neighbouring items."""

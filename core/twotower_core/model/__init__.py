@@ -1,0 +1,1 @@
+"""The two towers, their inputs and the score."""

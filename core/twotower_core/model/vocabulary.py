@@ -1,0 +1,239 @@
+"""From feature columns to what the towers read: weighted rows of one table, and plain vectors.
+
+An id, a category, a tag and a word each own a row. A number is shared between the rows of the
+two quantiles around it. An empty cell, or a value that training never saw, adds nothing.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from twotower_core.arrays import Floats, Ints
+from twotower_core.data.dataset import FEATURE_TYPES
+from twotower_core.errors import InputError, suggestion
+from twotower_core.model.encoders import TEXT_MODEL, run_encoder
+from twotower_core.ragged import offsets_of, take_rows
+from twotower_core.spec import Spec
+from twotower_core.spec.tables import FeatureKind
+
+Columns = Mapping[str, pl.Series]
+
+ITEM_ID, USER_ID, WORDS = "id", "user", "words"
+
+_QUANTILES = np.linspace(0, 1, 9)
+_WORD = r"\p{Han}|[\w&&\P{Han}]+"
+_FEW = 256
+_STEM = 4  # A word's first letters are a token too, so that "pizzas" finds "pizza".
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The features of some items or requests, as the towers read them."""
+
+    offsets: Ints
+    tokens: Ints  # Ragged: rows of the table.
+    weights: Floats
+    dense: Floats  # [entities, Vocabulary.width]
+
+    def take(self, rows: Ints) -> Self:
+        offsets, at = take_rows(self.offsets, rows)
+        return type(self)(offsets, self.tokens[at], self.weights[at], self.dense[rows])
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The feature values that a model knows, and the table row of each."""
+
+    spec: Spec
+    # The sorted values of each column, in the order of the table's rows. All text is `WORDS`.
+    known: Mapping[str, pl.Series]
+    # For each encoder, the `value` and `vector` of what it has encoded, so that it is done once.
+    cached: Mapping[str, pl.DataFrame]
+
+    @classmethod
+    def fit(cls, spec: Spec, columns: Columns, earlier: Self | None = None) -> Self:
+        """Learn the values of items and requests. `earlier` saves encoding the same ones again."""
+        if stray := sorted(spec.model.encoders.keys() - _kinds(spec).keys()):
+            hint = suggestion(stray[0], _kinds(spec))
+            raise InputError(f"`model.encoders` names `{stray[0]}`, which is no feature.{hint}")
+        tokens: dict[str, list[pl.Series]] = {}
+        values: dict[str, list[pl.Series]] = {}
+        for name, kind, column in _filled(spec, columns):
+            if encoder := _encoder_of(spec, name, kind):
+                values.setdefault(encoder, []).append(column.drop_nulls())
+            elif kind == "number":
+                quantiles = np.quantile(column.drop_nulls().to_numpy(), _QUANTILES)
+                tokens[name] = [pl.Series(quantiles)]
+            else:
+                section = WORDS if kind == "text" else name
+                tokens.setdefault(section, []).append(_split(column.unique(), kind)[1])
+        known = {name: pl.concat(parts).unique().sort() for name, parts in tokens.items()}
+        cached = {}
+        for encoder, parts in values.items():
+            distinct = pl.concat(parts).unique(maintain_order=True)
+            vectors = _vectors(encoder, distinct, earlier.cached.get(encoder) if earlier else None)
+            cached[encoder] = pl.DataFrame({"value": distinct, "vector": vectors})
+        return cls(spec, {name: each for name, each in known.items() if len(each)}, cached)
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.known.values()))
+
+    @property
+    def width(self) -> int:
+        return sum(map(_width, self.cached.values()))
+
+    @cached_property
+    def first_row(self) -> dict[str, int]:
+        sizes = map(len, self.known.values())
+        return dict(zip(self.known, accumulate(sizes, initial=0), strict=False))
+
+    def encode(self, columns: Columns, count: int) -> Encoded:
+        """Columns that are missing count as empty, and those the spec does not name are ignored."""
+        dense = np.zeros((count, self.width), np.float32)
+        bags = []
+        for name, kind, column in _filled(self.spec, columns):
+            section = WORDS if kind == "text" else name
+            if encoder := _encoder_of(self.spec, name, kind):
+                self._add_vectors(dense, encoder, column)
+            elif section in self.known:
+                owner, position, weight = (
+                    _between(self.known[section], column)
+                    if kind == "number"
+                    else self._look_up(section, *_split(column, kind))
+                )
+                bags.append((owner, position + self.first_row[section], weight))
+        if not bags:
+            return Encoded(np.zeros(count + 1, np.int64), _NO_TOKENS, _NO_WEIGHTS, dense)
+        owner, tokens, weights = map(np.concatenate, zip(*bags, strict=True))
+        order = owner.argsort(kind="stable")
+        offsets = offsets_of(np.bincount(owner, minlength=count))
+        return Encoded(offsets, tokens[order], weights[order].astype(np.float32), dense)
+
+    def rows_in(self, other: Self) -> tuple[Ints, Ints]:
+        """The table rows of the values that both know: here, and in the other."""
+        here, there = [_NO_TOKENS], [_NO_TOKENS]
+        for name, values in self.known.items():
+            if name in other.known and other.known[name].dtype == values.dtype:
+                if values.dtype.is_float():  # Quantiles move: each takes over the nearest.
+                    apart = values.to_numpy()[:, None] - other.known[name].to_numpy()
+                    position = np.abs(apart).argmin(axis=1)
+                else:
+                    position = _positions_in(other.known[name], values)
+                found = np.flatnonzero(position >= 0)
+                here.append(found + self.first_row[name])
+                there.append(position[found] + other.first_row[name])
+        return np.concatenate(here), np.concatenate(there)
+
+    def save(self, folder: Path) -> None:
+        known = pl.DataFrame({name: values.implode() for name, values in self.known.items()})
+        known.write_parquet(folder / "vocabulary.parquet")
+        cached = {name: frame.to_struct().implode() for name, frame in self.cached.items()}
+        pl.DataFrame(cached).write_parquet(folder / "encoded.parquet")
+
+    @classmethod
+    def load(cls, spec: Spec, folder: Path) -> Self:
+        known, cached = (
+            {each.name: each[0] for each in pl.read_parquet(folder / name, glob=False)}
+            for name in ("vocabulary.parquet", "encoded.parquet")
+        )
+        return cls(spec, known, {name: each.struct.unnest() for name, each in cached.items()})
+
+    @cached_property
+    def _positions(self) -> Callable[[str], dict[str, int]]:
+        return cache(lambda section: {value: at for at, value in enumerate(self.known[section])})
+
+    def _look_up(self, section: str, owner: Ints, tokens: pl.Series) -> tuple[Ints, Ints, Floats]:
+        if len(tokens) <= _FEW:  # Polars would spend longer planning than a request may take.
+            known = self._positions(section)
+            position = np.array([known.get(token, -1) for token in tokens.to_list()], np.int64)
+        else:
+            position = _positions_in(self.known[section], tokens)
+        owner, position = owner[position >= 0], position[position >= 0]
+        return owner, position, np.bincount(owner)[owner] ** -0.5
+
+    def _add_vectors(self, dense: Floats, encoder: str, column: pl.Series) -> None:
+        start = 0
+        for name, earlier in self.cached.items():
+            if name == encoder:
+                vectors = _vectors(encoder, column.drop_nulls(), earlier)
+                dense[column.is_not_null().to_numpy(), start : start + _width(earlier)] += vectors
+            start += _width(earlier)
+
+
+def _kinds(spec: Spec) -> dict[str, FeatureKind]:
+    features = spec.item_features | spec.user_features | spec.events.feature_columns
+    return {ITEM_ID: "category", USER_ID: "category", "query": "text", **features}
+
+
+def _filled(spec: Spec, columns: Columns) -> Iterator[tuple[str, FeatureKind, pl.Series]]:
+    """A column of another type has changed kind since this spec, and counts as missing."""
+    for name, kind in _kinds(spec).items():
+        column = columns.get(name)
+        if (
+            column is not None
+            and column.dtype == FEATURE_TYPES[kind]
+            and column.null_count() < len(column)
+        ):
+            yield name, kind, column
+
+
+def _encoder_of(spec: Spec, name: str, kind: FeatureKind) -> str | None:
+    if name not in spec.model.encoders and kind == "text" and spec.model.text_model:
+        return TEXT_MODEL + spec.model.text_model
+    return spec.model.encoders.get(name)
+
+
+def _vectors(encoder: str, values: pl.Series, earlier: pl.DataFrame | None) -> Floats:
+    wanted = values.to_frame("value")
+    new = wanted.unique(maintain_order=True)
+    parts = []
+    if earlier is not None:
+        parts.append(earlier.join(new, on="value", how="semi"))
+        new = new.join(parts[0], on="value", how="anti", maintain_order="left")
+    if new.height:
+        parts.append(new.with_columns(vector=pl.Series(run_encoder(encoder, new["value"]))))
+    joined = wanted.join(pl.concat(parts), on="value", maintain_order="left")
+    return joined["vector"].to_numpy()
+
+
+def _width(encoded: pl.DataFrame) -> int:
+    return len(encoded["vector"][0])
+
+
+def _split(column: pl.Series, kind: FeatureKind) -> tuple[Ints, pl.Series]:
+    """A column's tokens, and the cell that each comes from."""
+    if kind == "text":
+        column = column.str.to_lowercase().str.extract_all(_WORD)
+    owner = np.arange(len(column))
+    if kind != "category":
+        owner = owner.repeat(column.list.len().fill_null(0).to_numpy())
+        column = column.explode(empty_as_null=False, keep_nulls=False)
+    if column.has_nulls():
+        owner, column = owner[column.is_not_null().to_numpy()], column.drop_nulls()
+    if kind == "text":
+        return np.tile(owner, 2), pl.concat([column, column.str.head(_STEM)])
+    return owner, column
+
+
+def _positions_in(known: pl.Series, values: pl.Series) -> Ints:
+    """Each value's position among the known ones, or -1."""
+    return values.replace_strict(known, pl.Series(np.arange(len(known))), default=-1).to_numpy()
+
+
+def _between(known: pl.Series, column: pl.Series) -> tuple[Ints, Ints, Floats]:
+    numbers = column.to_numpy()
+    owner = np.flatnonzero(~np.isnan(numbers))
+    place = np.interp(numbers[owner], known.to_numpy(), np.arange(len(known)))
+    below, above = np.floor(place), np.ceil(place)
+    weights = np.append(1 - (place - below), place - below)
+    return np.tile(owner, 2), np.append(below, above).astype(np.int64), weights
+
+
+_NO_TOKENS, _NO_WEIGHTS = np.empty(0, np.int64), np.empty(0, np.float32)

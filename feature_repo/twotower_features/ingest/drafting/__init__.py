@@ -1,0 +1,1 @@
+"""`twotower init`: a first spec, guessed from a user's files."""

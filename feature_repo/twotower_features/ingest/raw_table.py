@@ -1,0 +1,156 @@
+"""A user's table on its way to being clean. Each row remembers its file and its number there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from math import ceil
+from typing import Self
+
+import polars as pl
+
+from twotower_core.errors import InputError
+from twotower_core.spec.tables import FeatureKind, Source
+from twotower_features.ingest.rejects import FILE, ROW, Rejects, SetAside
+from twotower_features.ingest.sources.files import shown
+from twotower_features.ingest.values import cells
+from twotower_features.ingest.values.times import to_times
+
+_LONGEST_SHOWN = 60
+
+
+@dataclass(frozen=True)
+class RawTable:
+    key: str  # Where the spec describes it, such as `items.hours`.
+    source: Source
+    zone: str
+    rejects: Rejects
+    header: tuple[str, ...]  # Every column in the files, whether it was read or not.
+    raw: pl.DataFrame  # The columns that were asked for, under those names, with `FILE` and `ROW`.
+    clean: pl.DataFrame = field(default_factory=pl.DataFrame)  # What `add` was given.
+
+    def __len__(self) -> int:
+        return self.raw.height
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.raw
+
+    @property
+    def columns(self) -> list[str]:
+        return self.raw.drop(FILE, ROW).columns
+
+    def ids(self, column: str) -> pl.Series:
+        return self.parse(column, cells.to_ids)
+
+    def text(self, column: str) -> pl.Series:
+        return cells.to_text(self.raw[column])
+
+    def tags(self, column: str) -> pl.Series:
+        return cells.to_tags(self.raw[column])
+
+    def numbers(self, column: str, decimal: str | None = None) -> pl.Series:
+        read = partial(cells.to_numbers, decimal=decimal or self.source.decimal)
+        return self._readable(column, self.parse(column, read), "not a number")
+
+    def flags(self, column: str) -> pl.Series:
+        return self._readable(column, self.parse(column, cells.to_flags), "neither yes nor no")
+
+    def times(self, column: str) -> pl.Series:
+        return self._readable(column, self.times_or_null(column), "not a time")
+
+    def times_or_null(self, column: str) -> pl.Series:
+        read = partial(to_times, zone=self.zone, time_format=self.source.time_format)
+        return self.parse(column, read)
+
+    def feature(self, column: str, kind: FeatureKind) -> pl.Series:
+        if kind == "category":
+            return cells.to_text(cells.to_labels(self.raw[column]))
+        return {"number": self.numbers, "tags": self.tags, "text": self.text}[kind](column)
+
+    def parse(self, column: str, read: Callable[[pl.Series], pl.Series]) -> pl.Series:
+        try:
+            return read(self.raw[column]).alias(column)
+        except cells.CellError as error:
+            problem = str(error).format(table=self.key)
+            raise InputError(f"{self.cite(error.rows, column)}, {problem}.") from None
+
+    def cite(self, rows: pl.Series, *columns: str) -> str:
+        """The first of some rows, as in "orders.csv row 812: `lat` is `205.2`"."""
+        row = self.raw.slice(rows.arg_true()[0], 1)
+        values = (f"`{name}` is {_quoted(cells.as_written(row[name])[0])}" for name in columns)
+        return f"{row[FILE][0]} row {row[ROW][0]}: {' and '.join(values)}".removesuffix(": ")
+
+    def doubt(self, rows: pl.Series, among: int, problem: str, outcome: str) -> None:
+        """Warn of a problem with some cells, or stop if too many have it."""
+        count = f"({rows.sum():,} of {among:,} rows)"
+        if rows.sum() > ceil(self.source.max_set_aside * among) or rows.sum() == among:
+            raise InputError(f"{problem} {count}")
+        self.rejects.warnings.append(f"{problem} {outcome} {count}")
+
+    def add(self, **columns: pl.Series) -> Self:
+        named = [column.alias(name) for name, column in columns.items()]
+        return replace(self, clean=pl.DataFrame([*self.clean, *named]))
+
+    def keep(self, rows: pl.Series) -> Self:
+        if rows.fill_null(False).all():
+            return self
+        clean = self.clean.filter(rows) if self.clean.width else self.clean
+        return replace(self, raw=self.raw.filter(rows), clean=clean)
+
+    def record(self, rows: pl.Series, reason: str, fault: str | None = None) -> None:
+        if rows.any():
+            self.rejects.entries.append(SetAside(self.key, reason, self.raw.filter(rows), fault))
+
+    def skip(self, rows: pl.Series, reason: str) -> Self:
+        """Set aside rows that a sound export may well hold."""
+        self.record(rows, reason)
+        return self.keep(~rows.fill_null(False))
+
+    def reject(self, rows: pl.Series, reason: str, *columns: str, advice: str = "") -> Self:
+        """Set aside faulty rows, which count towards `max_set_aside`."""
+        if rows.any():
+            self.record(rows, reason, f"{self.cite(rows, *columns)}. {advice}".strip())
+        return self.keep(~rows.fill_null(False))
+
+    def settle(self) -> Self:
+        """Stop if too many rows were faulty or none is left, and otherwise warn of the faults."""
+        entries = [entry for entry in self.rejects.entries if entry.table == self.key]
+        entries.sort(key=lambda entry: -entry.rows.height)
+        faults = [entry for entry in entries if entry.fault]
+        faulty, limit = sum(entry.rows.height for entry in faults), self.source.max_set_aside
+        path, total = shown(self.source.path), faulty + len(self)
+        if faulty > limit * total:
+            raise InputError(
+                f"{faulty:,} of {total:,} rows in {path} cannot be used, more than the "
+                f"{limit:.0%} that `{self.key}.max_set_aside` allows. "
+                + " ".join(_described(entry) for entry in faults)
+            )
+        if not len(self):
+            reasons = " ".join(map(_described, entries))
+            raise InputError(f"{path} has no rows to use. {reasons}".strip())
+        self.rejects.warnings.extend(f"Set aside from {self.key}: {_described(e)}" for e in faults)
+        return self
+
+    def _readable(self, column: str, values: pl.Series, problem: str) -> pl.Series:
+        raw = self.raw[column]
+        if values.null_count() > raw.null_count():
+            unread = values.is_null() & ~cells.is_placeholder(
+                cells.without(raw, values.is_not_null())
+            )
+            unread &= raw.is_not_null()
+            if unread.any():
+                advice = f"If it means no value, list it under `{self.key}.missing`."
+                message = f"{self.cite(unread, column)}, which is {problem}. {advice}"
+                self.doubt(unread, raw.count(), message, "Such cells are read as empty.")
+        return values
+
+
+def _described(entry: SetAside) -> str:
+    count = f"{entry.rows.height:,} {'row' if entry.rows.height == 1 else 'rows'}"
+    return f"{count} {entry.reason}" + (f", such as {entry.fault}" if entry.fault else ".")
+
+
+def _quoted(value: str | None) -> str:
+    if value is None:
+        return "empty"
+    printable = "".join(each if each.isprintable() else " " for each in value[:_LONGEST_SHOWN])
+    return f"`{printable}{'...' if len(value) > _LONGEST_SHOWN else ''}`"

@@ -1,0 +1,105 @@
+"""Reading all of a spec's tables into a `Dataset`, with a summary of what was found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import polars as pl
+from pydantic import BaseModel
+
+from twotower_core.data.dataset import EVENTS, Dataset, conform
+from twotower_core.errors import InputError
+from twotower_core.spec import Spec
+from twotower_features.ingest.loader import Loader
+from twotower_features.ingest.plausibility import out_of_reach
+from twotower_features.ingest.rejects import IdTest
+from twotower_features.ingest.tables.events import read_events
+from twotower_features.ingest.tables.items_and_users import read_items, read_users
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class DataSummary(BaseModel):
+    events: int
+    users: int  # With at least one event.
+    items: int
+    first_event: datetime
+    last_event: datetime
+    set_aside: dict[str, int]  # Rows, by table and reason.
+    out_of_reach: float  # The share of events.
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class IngestResult:
+    dataset: Dataset
+    summary: DataSummary
+
+
+def read_dataset(
+    spec: Spec,
+    *,
+    frames: Mapping[str, "pl.DataFrame | pd.DataFrame"] | None = None,
+    set_aside_to: Path | None = None,
+    cutoff: datetime | None = None,
+    erased: IdTest | None = None,
+) -> IngestResult:
+    """Read a spec's tables, with only the events before `cutoff`.
+
+    `frames` stand in for files, by the `path` that the spec gives. The rows set aside are written
+    to the CSV file `set_aside_to`, also when there are so many that reading stops, but for those
+    of users who are `erased`.
+    """
+    loader = Loader(spec.folder, spec.timezone, frames or {})
+    rejects = loader.rejects
+
+    def write_set_aside(path: Path) -> None:
+        ids = {"events": spec.events.user} | ({"users": spec.users.id} if spec.users else {})
+        (rejects.without(ids, erased) if erased else rejects).write(path)
+
+    try:
+        dataset = _read(loader, spec, cutoff)
+    except InputError as error:
+        if not (set_aside_to and any(entry.fault for entry in rejects.entries)):
+            raise
+        write_set_aside(set_aside_to)
+        raise InputError(f"{error} The rows set aside are in {set_aside_to}.") from None
+    if set_aside_to:
+        write_set_aside(set_aside_to)
+
+    share = out_of_reach(spec, dataset, rejects.warnings)
+    user, time = pl.col("user"), pl.col("time")
+    users, first, last = dataset.events.select(
+        users=user.ne_missing(user.shift()).sum(), first=time.min(), last=time.max()
+    ).row(0)
+    summary = DataSummary(
+        events=dataset.events.height,
+        users=users,
+        items=dataset.items.height,
+        first_event=first,
+        last_event=last,
+        set_aside=rejects.counts(),
+        out_of_reach=share,
+        warnings=list(dict.fromkeys(rejects.warnings)),
+    )
+    return IngestResult(dataset, summary)
+
+
+def _read(loader: Loader, spec: Spec, cutoff: datetime | None) -> Dataset:
+    listing = read_items(loader, spec.items) if spec.items else None
+    users = read_users(loader, spec.users) if spec.users else None
+    events = read_events(loader, spec.events, listing, cutoff)
+    if users is not None and not users["id"].is_in(events["user"].implode()).any():
+        loader.rejects.warnings.append(
+            f"No user with events has a profile: ids look like `{events['user'][0]}` in "
+            f"`events.user` and like `{users['id'][0]}` in `users.id`."
+        )
+    if not spec.events.kind:
+        events = events.with_columns(kind=pl.lit(spec.events.default_kind))
+    items = listing.items if listing else events.select(id=pl.col("item").unique())
+    # The events are in order already, and sorting them again would take longer than reading.
+    dataset = Dataset.of(spec, events.clear(), items, users)
+    return replace(dataset, events=conform(events, EVENTS, spec.events.feature_columns))

@@ -1,0 +1,1 @@
+"""What the columns of each table in a spec mean."""

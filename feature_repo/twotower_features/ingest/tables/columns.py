@@ -1,0 +1,52 @@
+"""The columns that a part of the spec names."""
+
+import polars as pl
+
+from twotower_core.spec import tables
+from twotower_features.ingest.raw_table import RawTable
+
+
+def named(key: str, section: tables.Source, *parts: str) -> dict[str, str]:
+    """The columns that some keys of a section name, each with that key's full name."""
+    names = {}
+    for part in parts:
+        match getattr(section, part):
+            case str(column):
+                names[column] = f"{key}.{part}"
+            case dict(columns):
+                names |= dict.fromkeys(columns, f"{key}.{part}")
+            case tables.Location() | tables.Listed() | tables.Kinds() as nested:
+                for inner, column in nested.model_dump(
+                    exclude={"weights"}, exclude_none=True
+                ).items():
+                    names[column] = f"{key}.{part}.{inner}"
+    return names
+
+
+def tag_columns(section: tables.Table) -> list[str]:
+    return [name for name, kind in section.features.items() if kind == "tags"]
+
+
+def read_features(table: RawTable, section: tables.Table) -> dict[str, pl.Series]:
+    """The features, under the names that they have in a `Dataset`."""
+    features = [table.feature(name, kind) for name, kind in section.features.items()]
+    for feature, kind in zip(features, section.features.values(), strict=True):
+        if kind == "category":
+            _warn_of_look_alikes(table, feature)
+    return dict(zip(section.feature_columns, features, strict=True))
+
+
+def warn_of_empty(table: RawTable) -> None:
+    for column in table.columns:
+        if not table.raw[column].count():
+            table.rejects.warnings.append(f"`{column}` is empty in every row of {table.key}.")
+
+
+def _warn_of_look_alikes(table: RawTable, categories: pl.Series) -> None:
+    names = categories.unique().drop_nulls().sort()
+    folded = names.str.normalize("NFKC").str.to_lowercase()
+    if (alike := folded.is_duplicated()).any():
+        first, second, *_ = names.filter(folded == folded.filter(alike)[0])
+        table.rejects.warnings.append(
+            f"`{categories.name}` has both `{first}` and `{second}`, which count as two categories."
+        )

@@ -1,0 +1,1 @@
+"""Parsing cells as people write them: numbers, flags, tags and times."""

@@ -1,0 +1,1 @@
+"""Live events, retractions, closures and erasures, kept beside the online features."""

@@ -1,0 +1,1 @@
+"""Reading a user's history and profile for a request."""

@@ -1,0 +1,82 @@
+"""Stored values and journal entries as arrays, in the terms of one release and one catalogue."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain, islice, repeat
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from twotower_core.arrays import Ints
+from twotower_core.data.catalogue import NOT_LISTED, Catalogue
+from twotower_core.data.history import History
+from twotower_core.ragged import offsets_of, ranges
+from twotower_core.spec import Spec
+from twotower_features.lookup.merge import NO_EVENTS, EventArrays
+from twotower_features.online.feast_encoding import decode_lists
+
+Values = Sequence[bytes | None]  # One stored feature, for each request.
+
+_TEXTS, _INTEGERS, _NUMBERS = pl.List(pl.String), pl.List(pl.Int64), pl.List(pl.Float64)
+
+
+class Decoder:
+    """Turns stored events into arrays, less the items and kinds that the release cannot place."""
+
+    def __init__(self, catalogue: Catalogue, spec: Spec) -> None:
+        self._rows = catalogue.row_of
+        self._spec = spec
+        self._weights = dict(sorted(spec.events.weights.items()))
+
+    def stored(
+        self, times: Values, items: Values, kinds: Values, lats: Values, lons: Values
+    ) -> EventArrays:
+        lengths, time = decode_lists(times, _INTEGERS)
+        return self._events(
+            lengths,
+            time,
+            decode_lists(items, _TEXTS)[1],
+            decode_lists(kinds, _TEXTS)[1] if self._spec.events.kind else (),
+            decode_lists(lats, _NUMBERS)[1],
+            decode_lists(lons, _NUMBERS)[1],
+        )
+
+    def entries(self, journals: Sequence[list[list[Any]]], *, retracted: bool) -> EventArrays:
+        """Each request's live events, or its retractions, from what `LiveEvent.entry` makes."""
+        chosen = [[entry for entry in own if entry[4] == retracted] for own in journals]
+        if not any(chosen):
+            return NO_EVENTS
+        _, time, item, kind, _, lat, lon = islice(zip(*chain(*chosen), strict=False), 7)
+        return self._events([len(own) for own in chosen], time, item, kind, lat, lon).distinct()
+
+    def items(self, lists: Values) -> tuple[Ints, Ints]:
+        """The request and the catalogue row of each element of some lists of item ids."""
+        lengths, ids = decode_lists(lists, _TEXTS)
+        request, row = np.arange(len(lengths)).repeat(lengths), _codes(ids, self._rows)
+        return request[row != NOT_LISTED], row[row != NOT_LISTED]
+
+    def history(self, events: EventArrays, requests: int) -> History:
+        offsets = events.request.searchsorted(np.arange(requests + 1))
+        if len(events) > (limit := self._spec.model.history):
+            lengths = np.minimum(offsets[1:] - offsets[:-1], limit)
+            events, offsets = events.take(ranges(offsets[:-1], lengths)), offsets_of(lengths)
+        weight = np.array(list(self._weights.values()), np.float32)[events.kind]
+        return History(offsets, events.item, events.time, weight, events.lat, events.lon)
+
+    def _events(self, lengths: list[int], *columns: Sequence[Any]) -> EventArrays:
+        time, item, kind, lat, lon = columns
+        kinds = {name: code for code, name in enumerate(self._weights)}
+        events = EventArrays(
+            np.arange(len(lengths)).repeat(lengths),
+            np.asarray(time, np.int64),
+            _codes(item, self._rows),
+            _codes(kind, kinds) if self._spec.events.kind else np.zeros(len(time), np.int32),
+            np.asarray(lat, np.float64),
+            np.asarray(lon, np.float64),
+        )
+        return events.where(np.minimum(events.item, events.kind) != NOT_LISTED)
+
+
+def _codes(names: Sequence[str], codes: Mapping[str, int]) -> Ints:
+    # Slicing a protobuf field is quicker than iterating over it.
+    return np.fromiter(map(codes.get, names[:], repeat(NOT_LISTED)), np.int32, len(names))

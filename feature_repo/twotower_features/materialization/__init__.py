@@ -1,0 +1,1 @@
+"""Computing features and writing them to Feast's online and offline stores."""

@@ -1,0 +1,100 @@
+"""Each view's rows, computed from a market. Digests come first, so only changed rows are built."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from twotower_core.arrays import Ints
+from twotower_core.data.market import Market
+from twotower_core.model.popularity import event_counts
+from twotower_core.ragged import offsets_of, owners_of, ranges
+from twotower_features.views import (
+    ITEM_LISTING,
+    ITEM_POPULARITY,
+    POPULARITY_DAYS,
+    USER_HISTORY,
+    View,
+    feature_name,
+    item_attributes,
+    user_profile,
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """All that a view should hold at one time."""
+
+    view: View
+    ids: pl.Series
+    digests: pl.Series  # Of the id and the features together.
+    sizes: Ints  # Roughly the work of building each row, in events.
+    build: Callable[[Ints], pl.DataFrame]  # The features of the rows at some positions.
+
+
+def table_rows(view: View, ids: pl.Series, features: list[pl.Series]) -> Rows:
+    """Rows that are already a table, with the features in the view's order."""
+    table = pl.DataFrame(features, schema=view.features)
+    ids = ids.head(len(table))  # A view with no features has no rows.
+    digests = table.with_columns(ids.alias(view.key)).hash_rows(view.schema_hash)
+    return Rows(view, ids, digests, np.ones(len(ids), np.int64), table.gather)
+
+
+def user_rows(market: Market) -> list[Rows]:
+    spec, users = market.spec, market.dataset.users
+    profile = [users[column].alias(feature_name(column)) for column in spec.user_features]
+    return [history_rows(market), table_rows(user_profile(spec), users["id"], profile)]
+
+
+def item_rows(market: Market, time: int) -> list[Rows]:
+    spec, items = market.spec, market.catalogue.items
+    listing = [items[name] for name in ITEM_LISTING.features]
+    attributes = [items[column].alias(feature_name(column)) for column in spec.item_features]
+    popularity = [
+        pl.Series(name, event_counts(market, time, days)) for name, days in POPULARITY_DAYS.items()
+    ]
+    return [
+        table_rows(ITEM_LISTING, items["id"], listing),
+        table_rows(item_attributes(spec), items["id"], attributes),
+        table_rows(ITEM_POPULARITY, items["id"], popularity),
+    ]
+
+
+def history_rows(market: Market) -> Rows:
+    log, events, limit = market.log, market.dataset.events, market.spec.model.history
+    counts = np.diff(log.offsets)
+    hashed = events.select("user", "item", "time", "kind", "lat", "lon")
+    hashes = hashed.hash_rows(USER_HISTORY.schema_hash + limit).to_numpy()
+    digests = np.add.reduceat(hashes, log.offsets[:-1])
+
+    def build(users: Ints) -> pl.DataFrame:
+        ends = log.offsets[users + 1]
+        history = log.history(users, ends, limit)
+        newest = -ranges(1 - ends, np.diff(history.offsets))
+
+        items = len(market.catalogue)
+        owner = owners_of(offsets_of(counts[users]))
+        seen = np.unique(owner * items + log.item[ranges(log.offsets[users], counts[users])])
+        seen_counts = np.bincount(seen // items, minlength=len(users))
+
+        ids = market.catalogue.ids
+        features = {
+            "item_ids": _lists(history.offsets, ids.gather(history.item)),
+            "times": _lists(history.offsets, pl.Series(history.time)),
+            "kinds": _lists(history.offsets, events["kind"].gather(newest)),
+            "lats": _lists(history.offsets, pl.Series(history.lat)),
+            "lons": _lists(history.offsets, pl.Series(history.lon)),
+            "seen_item_ids": _lists(offsets_of(seen_counts), ids.gather(seen % items)),
+            "event_count": counts[users],
+            "item_count": seen_counts,
+        }
+        return pl.DataFrame(features, schema=USER_HISTORY.features)
+
+    return Rows(USER_HISTORY, log.user_ids, pl.Series(digests), counts, build)
+
+
+def _lists(offsets: Ints, values: pl.Series) -> pl.Series:
+    flat = values.to_arrow(compat_level=pl.CompatLevel.newest())
+    return pl.Series(pa.LargeListArray.from_arrays(offsets, flat))

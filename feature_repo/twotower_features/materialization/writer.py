@@ -1,0 +1,143 @@
+"""Bringing one view up to date, online and offline, by writing only the rows that changed.
+
+The offline files say what changed. The database keeps a checksum of what it holds, and when that
+is not the offline store's (after a crash, or on a new or emptied database) every row is rewritten.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from filelock import FileLock
+from pydantic import BaseModel
+
+from twotower_core.arrays import Bools, Ints
+from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.settings import Settings
+from twotower_core.spec import Spec
+from twotower_features.materialization.rows import Rows
+from twotower_features.offline import OfflineTable
+from twotower_features.online.connection import open_database
+from twotower_features.online.database import Database
+from twotower_features.online.feast_encoding import encode
+from twotower_features.views import DIGEST, View, repo_folder
+
+_EVENTS_A_BATCH = 500_000  # These two bound the memory that an update takes.
+_ROW_COST = 10
+
+
+class _ViewState(BaseModel):
+    """The database's note on a view."""
+
+    time: datetime
+    features: list[str]
+    checksum: int | None  # None while it is being written.
+
+
+@dataclass(frozen=True)
+class Writer:
+    repo: Path
+    database: Database
+
+    def is_newest(self, view: View, time: datetime) -> bool:
+        """Whether no update with a later time has been begun online."""
+        held = self._held(view)
+        return held is None or held.time <= time
+
+    def update(
+        self, rows: Rows, time: datetime, online: bool, progress: Progress = unwatched
+    ) -> pl.Series:
+        """Make `rows` the view's values from `time` on, and return the ids that were written."""
+        view, table, held = rows.view, OfflineTable(self.repo, rows.view), self._held(rows.view)
+        table.conform()
+        before = table.digests(time)
+        changed, removed = _differences(before, rows)
+        rewrite = online and (held is None or held.checksum != _checksum(before[DIGEST]))
+
+        created, touched = table.new_snapshot(), pl.concat([rows.ids.filter(changed), removed])
+        if len(touched):
+            table.pin(touched, time, held.time if held else time, created)
+        if online and (rewrite or len(touched)):
+            self._begin(view, held, time)
+            gone = _without(self._stored_ids(view), rows.ids) if rewrite else removed
+            self.database.delete(view, gone.to_list(), list(view.features))
+        if len(removed):
+            table.append(removed.to_frame(view.key), time, created)
+
+        positions, done = np.flatnonzero(changed | rewrite), 0
+        for batch in _batches(positions, rows.sizes):
+            ids, features = rows.ids.gather(batch), rows.build(batch)
+            if changed[batch].any():
+                identity = {view.key: ids, DIGEST: rows.digests.gather(batch)}
+                table.append(
+                    features.with_columns(**identity).filter(changed[batch]), time, created
+                )
+            if online:
+                values = {column.name: encode(column) for column in features}
+                self.database.write(view, ids.to_list(), values, time)
+            done += len(batch)
+            progress(done, len(positions), view.name)
+        if online:
+            self._note(view, time, view.features, _checksum(rows.digests))
+        return pl.concat([rows.ids.gather(positions), removed])
+
+    def erase(self, view: View, entity: str) -> None:
+        """Remove an entity's offline rows, after the database has lost its values."""
+        table, held = OfflineTable(self.repo, view), self._held(view)
+        if held and held.checksum is not None and table.exists():
+            digests = table.digests(held.time)
+            theirs = _checksum(digests[DIGEST].filter(digests[view.key] == entity))
+            self._note(view, held.time, held.features, held.checksum ^ theirs)
+        table.erase(entity)
+
+    def _begin(self, view: View, held: _ViewState | None, time: datetime) -> None:
+        """Mark the view as being written, and drop the features that it no longer has."""
+        retired = [name for name in held.features if name not in view.features] if held else []
+        self._note(view, time, [*view.features, *retired], None)
+        if retired:
+            self.database.delete(view, self.database.ids(view), retired)
+
+    def _stored_ids(self, view: View) -> pl.Series:
+        return pl.Series(self.database.ids(view) if view.features else [], dtype=pl.String)
+
+    def _held(self, view: View) -> _ViewState | None:
+        note = self.database.note(view.name)
+        return _ViewState.model_validate_json(note) if note else None
+
+    def _note(
+        self, view: View, time: datetime, features: Iterable[str], checksum: int | None
+    ) -> None:
+        held = _ViewState(time=time, features=list(features), checksum=checksum)
+        self.database.set_note(view.name, held.model_dump_json())
+
+
+@contextmanager
+def writing(spec: Spec, settings: Settings) -> Iterator[Writer]:
+    """Wait until no other process is changing this home's features. Death releases the lock."""
+    repo = repo_folder(spec, settings)
+    with FileLock(repo / "writer.lock"):
+        yield Writer(repo, open_database(spec, settings))
+
+
+def _differences(before: pl.DataFrame, rows: Rows) -> tuple[Bools, pl.Series]:
+    """Which rows are new or changed, and the ids that have gone."""
+    changed = ~rows.digests.is_in(before[DIGEST].implode()).to_numpy()
+    outdated = before[rows.view.key].filter(~before[DIGEST].is_in(rows.digests.implode()))
+    return changed, _without(outdated, rows.ids.filter(changed))
+
+
+def _without(ids: pl.Series, others: pl.Series) -> pl.Series:
+    return ids.filter(~ids.is_in(others.implode()))
+
+
+def _checksum(digests: pl.Series) -> int:
+    return int(np.bitwise_xor.reduce(digests.to_numpy()))
+
+
+def _batches(positions: Ints, sizes: Ints) -> list[Ints]:
+    batch = np.cumsum(sizes[positions] + _ROW_COST) // _EVENTS_A_BATCH
+    return np.split(positions, np.flatnonzero(np.diff(batch)) + 1) if len(positions) else []

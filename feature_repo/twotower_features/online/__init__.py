@@ -1,0 +1,1 @@
+"""Feast's online store, reached directly: SQLite in the home, or the user's Redis."""

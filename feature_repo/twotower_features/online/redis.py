@@ -1,0 +1,170 @@
+"""Feast's Redis layout: one hash for each entity, with a field for each feature of each view."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import cache
+from itertools import islice
+from typing import Any
+
+import mmh3
+import redis
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from twotower_core.errors import InputError
+from twotower_core.spec import Spec
+from twotower_features.online.database import (
+    FORMAT,
+    LIVE_EVENTS,
+    Database,
+    Feature,
+    StoreDownError,
+    refuse_newer,
+    user_prefix,
+)
+from twotower_features.online.feast_encoding import entity_key, entity_of, key_prefix
+from twotower_features.views import USER_ID, View
+
+_COMMANDS_A_TRIP = 1_000
+_USER_KEY = key_prefix(USER_ID)
+
+Command = Sequence[str | bytes | int]
+
+
+def connection_pool(url: str, **options: Any) -> redis.ConnectionPool:
+    try:
+        return redis.ConnectionPool.from_url(url, **options)
+    except ValueError:
+        raise InputError(
+            "TWOTOWER_REDIS_URL should look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]."
+        ) from None
+
+
+class RedisDatabase(Database):
+    def __init__(self, spec: Spec, url: str, timeout_s: float) -> None:
+        self._pool = connection_pool(
+            url, socket_timeout=timeout_s, socket_connect_timeout=timeout_s, protocol=2
+        )
+        self._project = spec.slug.encode()
+        self._ours = f"twotower:{spec.slug}:"
+        self._format_checked = False
+
+    def read_users(
+        self, users: Sequence[str], features: tuple[Feature, ...]
+    ) -> list[Sequence[Any]]:
+        fields = _fields(features)
+        commands: list[Command] = []
+        for user in users:
+            # In this order: a materialization drops a live event only after storing its row.
+            commands.append(self._range(LIVE_EVENTS, user_prefix(user)))
+            commands.append(("HMGET", entity_key(_USER_KEY, user) + self._project, *fields))
+        replies = self._send(commands)
+        return [
+            (b",".join(live).decode() or None, *values)
+            for live, values in zip(replies[::2], replies[1::2], strict=True)
+        ]
+
+    def write(
+        self, view: View, ids: Sequence[str], values: Mapping[str, Sequence[bytes]], time: datetime
+    ) -> None:
+        stamp = Timestamp()
+        stamp.FromDatetime(time)
+        columns: list[Sequence[bytes]] = [[b"HSET"] * len(ids), self._keys(view, ids)]
+        columns += [[_stamp_field(view)] * len(ids), [stamp.SerializeToString()] * len(ids)]
+        for name, column in values.items():
+            columns += [[_field(view.name, name)] * len(ids), column]
+        self._send(zip(*columns, strict=True))
+
+    def delete(self, view: View, ids: Sequence[str], features: Sequence[str]) -> None:
+        fields = [_stamp_field(view), *(_field(view.name, name) for name in features)]
+        self._send(("HDEL", key, *fields) for key in self._keys(view, ids))
+
+    def ids(self, view: View, limit: int | None = None) -> list[str]:
+        return list(islice(self._scan(key_prefix(view.key)), limit))
+
+    def erase(self, user: str) -> None:
+        self._send([("DEL", entity_key(_USER_KEY, user) + self._project)])
+
+    def add(self, name: str, members: Iterable[str]) -> None:
+        self._send(("ZADD", self._ours + name, 0, member) for member in members)
+
+    def remove(self, name: str, members: Iterable[str]) -> None:
+        self._send(("ZREM", self._ours + name, member) for member in members)
+
+    def members(self, name: str, prefix: str = "") -> list[str]:
+        """The members, read in pages since Redis answers nobody else during a command."""
+        command, key, start, stop = self._range(name, prefix)
+        found: list[bytes] = []
+        while page := self._send([(command, key, start, stop, "LIMIT", 0, 10_000)])[0]:
+            found += page
+            start = b"(" + page[-1]
+        return [member.decode() for member in found]
+
+    def among(self, name: str, candidates: Sequence[str]) -> set[str]:
+        scores = self._send(("ZSCORE", self._ours + name, each) for each in candidates)
+        return {each for each, score in zip(candidates, scores, strict=True) if score is not None}
+
+    def note(self, name: str) -> str | None:
+        (value,) = self._send([("HGET", self._ours + "notes", name)])
+        return None if value is None else value.decode()
+
+    def set_note(self, name: str, value: str) -> None:
+        self._send([("HSET", self._ours + "notes", name, value)])
+
+    def _keys(self, view: View, ids: Sequence[str]) -> list[bytes]:
+        prefix = key_prefix(view.key)
+        return [entity_key(prefix, entity) + self._project for entity in ids]
+
+    def _range(self, name: str, prefix: str) -> Command:
+        start = b"[" + prefix.encode()
+        return "ZRANGEBYLEX", self._ours + name, start, start + b"\xff"
+
+    def _scan(self, prefix: bytes) -> Iterator[str]:
+        cursor, pattern = b"0", prefix + b"*" + self._project
+        while True:
+            ((cursor, keys),) = self._send([("SCAN", cursor, "MATCH", pattern, "COUNT", 5_000)])
+            for key in keys:
+                entity = entity_of(prefix, key.removesuffix(self._project))
+                if entity_key(prefix, entity) + self._project == key:  # Not `other_<project>`'s.
+                    yield entity
+            if cursor == b"0":
+                return
+
+    def _send(self, commands: Iterable[Command]) -> list[Any]:
+        if not self._format_checked:
+            (found,) = self._round_trip([("GET", self._ours + "format")])
+            if found is None:
+                self._round_trip([("SETNX", self._ours + "format", FORMAT)])
+            refuse_newer(int(found or FORMAT))
+            self._format_checked = True
+        commands, replies = iter(commands), []
+        while batch := list(islice(commands, _COMMANDS_A_TRIP)):
+            replies += self._round_trip(batch)
+        return replies
+
+    def _round_trip(self, commands: list[Command]) -> list[Any]:
+        """A pipeline, without the cost that redis-py's adds to each command."""
+        try:
+            connection = self._pool.get_connection()
+            try:
+                connection.send_packed_command(connection.pack_commands(commands))
+                return [connection.read_response() for _ in commands]
+            except BaseException:
+                connection.disconnect()  # Unread replies would go to its next user.
+                raise
+            finally:
+                self._pool.release(connection)
+        except redis.RedisError as error:
+            raise StoreDownError(f"Cannot use Redis (TWOTOWER_REDIS_URL): {error}") from error
+
+
+def _stamp_field(view: View) -> bytes:
+    return f"_ts:{view.name}".encode()
+
+
+def _field(view: str, name: str) -> bytes:
+    return mmh3.hash(f"{view}:{name}", signed=False).to_bytes(4, "little")
+
+
+@cache
+def _fields(features: tuple[Feature, ...]) -> list[bytes]:
+    return [_field(*feature) for feature in features]

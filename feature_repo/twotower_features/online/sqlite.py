@@ -1,0 +1,180 @@
+"""Feast's SQLite tables. With a write-ahead log and short transactions, readers never wait."""
+
+import sqlite3
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cache
+from itertools import islice
+from typing import Any
+
+import orjson
+from filelock import FileLock
+
+from twotower_core.settings import Settings
+from twotower_core.spec import Spec
+from twotower_features.online.database import (
+    FORMAT,
+    LIVE_EVENTS,
+    Database,
+    Feature,
+    StoreDownError,
+    refuse_newer,
+    user_prefix,
+)
+from twotower_features.online.feast_encoding import entity_key, entity_of, key_prefix
+from twotower_features.views import USER_ID, View, all_views, repo_folder
+
+FILE = "online.db"
+
+_ROWS_A_TRANSACTION = 5_000
+_WRITER_WAIT_S = 30
+_USER_KEY = key_prefix(USER_ID)
+
+# Feast's own table, without its second index on `entity_key`, which the primary key covers.
+_VIEW_TABLE = """
+    CREATE TABLE IF NOT EXISTS "{}" (
+        entity_key BLOB, feature_name TEXT, value BLOB, value_text TEXT, vector_value BLOB,
+        event_ts timestamp, created_ts timestamp, PRIMARY KEY (entity_key, feature_name));
+"""
+_OUR_TABLES = """
+    CREATE TABLE IF NOT EXISTS sets (name TEXT, member TEXT, PRIMARY KEY (name, member))
+        WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;
+"""
+_BEGINS_WITH = "member >= ?2 AND member < ?2 || x'ff'"  # No UTF-8 text holds that byte.
+
+
+class SqliteDatabase(Database):
+    def __init__(self, spec: Spec, settings: Settings) -> None:
+        self._path = repo_folder(spec, settings) / FILE
+        self._project = spec.slug
+        self._views = all_views(spec)
+        self._thread = threading.local()
+
+    def read_users(
+        self, users: Sequence[str], features: tuple[Feature, ...]
+    ) -> list[Sequence[Any]]:
+        query = _user_query(self._project, features)
+        names = [name for _, name in features]
+        return [
+            self._query(query, entity_key(_USER_KEY, user), user_prefix(user), *names)[0]
+            for user in users
+        ]
+
+    def write(
+        self, view: View, ids: Sequence[str], values: Mapping[str, Sequence[bytes]], time: datetime
+    ) -> None:
+        # Feast reads this number back as a local time, and then calls the result UTC.
+        stamp = int(time.astimezone(UTC).replace(tzinfo=None).timestamp())
+        rows = (f"(?1, {_text(name)}, ?{n}, {stamp})" for n, name in enumerate(values, start=2))
+        self._change(
+            f"INSERT INTO {self._table(view)} (entity_key, feature_name, value, event_ts)"
+            f" VALUES {', '.join(rows)}"
+            " ON CONFLICT DO UPDATE SET value = excluded.value, event_ts = excluded.event_ts",
+            zip(_keys(view, ids), *values.values(), strict=True),
+        )
+
+    def delete(self, view: View, ids: Sequence[str], features: Sequence[str]) -> None:
+        self._change(
+            f"DELETE FROM {self._table(view)}"
+            f" WHERE entity_key = ? AND feature_name IN ({', '.join(map(_text, features))})",
+            zip(_keys(view, ids)),
+        )
+
+    def ids(self, view: View, limit: int | None = None) -> list[str]:
+        query = f"SELECT DISTINCT entity_key FROM {self._table(view)} LIMIT ?"
+        prefix = key_prefix(view.key)
+        return [entity_of(prefix, key) for (key,) in self._query(query, limit or -1)]
+
+    def erase(self, user: str) -> None:
+        for view in self._views:
+            if view.key == USER_ID:
+                statement = f"DELETE FROM {self._table(view)} WHERE entity_key = ?"
+                self._change(statement, [_keys(view, [user])])
+        self._query("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def add(self, name: str, members: Iterable[str]) -> None:
+        rows = ((name, member) for member in members)
+        self._change("INSERT OR IGNORE INTO sets VALUES (?, ?)", rows)
+
+    def remove(self, name: str, members: Iterable[str]) -> None:
+        rows = ((name, member) for member in members)
+        self._change("DELETE FROM sets WHERE name = ? AND member = ?", rows)
+
+    def members(self, name: str, prefix: str = "") -> list[str]:
+        query = f"SELECT member FROM sets WHERE name = ?1 AND {_BEGINS_WITH}"
+        return [member for (member,) in self._query(query, name, prefix)]
+
+    def among(self, name: str, candidates: Sequence[str]) -> set[str]:
+        query = "SELECT member FROM json_each(?) CROSS JOIN sets WHERE name = ? AND member = value"
+        return {member for (member,) in self._query(query, orjson.dumps(candidates).decode(), name)}
+
+    def note(self, name: str) -> str | None:
+        found = self._query("SELECT value FROM notes WHERE name = ?", name)
+        return found[0][0] if found else None
+
+    def set_note(self, name: str, value: str) -> None:
+        self._change("INSERT OR REPLACE INTO notes VALUES (?, ?)", [(name, value)])
+
+    def _table(self, view: View) -> str:
+        return f'"{self._project}_{view.name}"'
+
+    def _query(self, query: str, *parameters: object) -> list[Any]:
+        try:
+            return self._connection().execute(query, parameters).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise StoreDownError(f"Cannot read {self._path}: {error}.") from error
+
+    def _change(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
+        rows = iter(rows)
+        try:
+            while batch := list(islice(rows, _ROWS_A_TRANSACTION)):
+                with self._connection() as connection:
+                    connection.executemany(statement, batch)
+        except sqlite3.DatabaseError as error:
+            raise StoreDownError(f"Cannot write to {self._path}: {error}.") from error
+
+    def _connection(self) -> sqlite3.Connection:
+        if not hasattr(self._thread, "connection"):
+            self._thread.connection = self._connect()
+        connection: sqlite3.Connection = self._thread.connection
+        return connection
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(self._path, _WRITER_WAIT_S, isolation_level="IMMEDIATE")
+        (found,) = connection.execute("PRAGMA user_version").fetchone()
+        refuse_newer(found)
+        tables = (_VIEW_TABLE.format(f"{self._project}_{view.name}") for view in self._views)
+        if not found:
+            with FileLock(f"{self._path}.lock"):  # SQLite will not wait to change journal modes.
+                connection.executescript(
+                    f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {_OUR_TABLES} {''.join(tables)}"
+                    f" PRAGMA user_version = {FORMAT}; COMMIT;"
+                )
+        connection.executescript(
+            "PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA cache_size = -32768;"
+            " PRAGMA journal_size_limit = 67108864;"
+        )
+        return connection
+
+
+@cache
+def _user_query(project: str, features: tuple[Feature, ...]) -> str:
+    """One statement for a user's journal and values, so that both are of the same moment."""
+    live = f"SELECT group_concat(member) FROM sets WHERE name = '{LIVE_EVENTS}' AND {_BEGINS_WITH}"
+    values = (
+        f'SELECT value FROM "{project}_{view}" WHERE entity_key = ?1 AND feature_name = ?{n}'
+        for n, (view, _) in enumerate(features, start=3)
+    )
+    return "SELECT " + ", ".join(f"({query})" for query in (live, *values))
+
+
+def _keys(view: View, ids: Sequence[str]) -> list[bytes]:
+    prefix = key_prefix(view.key)
+    return [entity_key(prefix, entity) for entity in ids]
+
+
+def _text(value: str) -> str:
+    """An SQL literal for any text at all."""
+    return f"CAST(x'{value.encode().hex()}' AS TEXT)"

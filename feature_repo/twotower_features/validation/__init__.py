@@ -1,0 +1,1 @@
+"""Checking an export with Great Expectations."""

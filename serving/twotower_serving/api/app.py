@@ -1,0 +1,207 @@
+"""The HTTP API's routes. They only translate."""
+
+import gc
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import orjson
+from fastapi import APIRouter, FastAPI, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from twotower_core.errors import InputError, TwotowerError
+from twotower_core.runtime.threads import one_thread
+from twotower_serving.api.auth import Auth
+from twotower_serving.api.json_route import JsonRoute, problem
+from twotower_serving.api.metrics import Metrics
+from twotower_serving.api.served_log import ServedLog
+from twotower_serving.explorer.routes import explorer_router
+from twotower_serving.retrieval.reloader import ReleaseReloader
+from twotower_serving.retrieval.request_encoding import live_event
+from twotower_serving.retrieval.requests import (
+    AnyRequest,
+    EmbedRequest,
+    EventsRequest,
+    ItemIdsRequest,
+    RankRequest,
+    RecommendRequest,
+    SimilarRequest,
+)
+from twotower_serving.retrieval.responses import (
+    ClosedItems,
+    Degradation,
+    ErrorResponse,
+    Feed,
+    Readiness,
+    Vectors,
+    WriteResponse,
+    request_id,
+)
+from twotower_serving.retrieval.retriever import Retriever
+
+_FIRST_LOAD_SECONDS = 30  # After this the server answers /healthz while it goes on loading.
+_PROBLEMS: dict[int | str, dict[str, Any]] = {
+    status: {"model": ErrorResponse, "description": meaning}
+    for status, meaning in {
+        401: "The API key is missing or wrong.",
+        403: "The call comes from another origin's page.",
+        413: "The body is too large.",
+        415: "The body is not sent as JSON.",
+        422: "The request is at fault.",
+        503: "No release is loaded yet, or a store that the route needs is down.",
+    }.items()
+}
+
+_Response = TypeVar("_Response", Feed, Vectors)
+
+
+def create_app(reloader: ReleaseReloader, several_workers: bool = False) -> FastAPI:
+    spec, settings = reloader.spec, reloader.settings
+    metrics = Metrics(reloader, several_workers)
+    served = ServedLog(spec, settings, reloader.alias) if spec.serving.log else None
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with ExitStack() as running:
+            running.enter_context(one_thread())  # It is workers that use the cores.
+            running.enter_context(reloader.following(_FIRST_LOAD_SECONDS))
+            if served:
+                running.enter_context(served.writing())
+            gc.freeze()  # A full collection would walk all that the libraries have imported.
+            yield
+
+    app = FastAPIOffline(
+        title=f"twotower: {spec.name}",
+        version=version("twotower"),
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
+        lifespan=lifespan,
+    )
+    app.state.metrics = metrics
+    app.add_middleware(Auth, api_key=settings.api_key)
+    app.add_exception_handler(TwotowerError, problem)
+    _add_reads(app.router, reloader, metrics, served)
+    _add_writes(app.router, reloader)
+    _add_probes(app.router, reloader, metrics)
+    app.include_router(explorer_router(reloader.retriever))
+    if settings.api_key:
+        description = app.openapi()
+        description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        description["security"] = [{"key": []}]
+    return app
+
+
+def _post(router: APIRouter, path: str, answer: type) -> Callable[[Callable[..., Any]], None]:
+    return lambda endpoint: router.add_api_route(
+        path,
+        endpoint,
+        methods=["POST"],
+        response_model=answer,
+        responses=_PROBLEMS,
+        route_class_override=JsonRoute,
+    )
+
+
+def _add_reads(
+    router: APIRouter, reloader: ReleaseReloader, metrics: Metrics, served: ServedLog | None
+) -> None:
+    async def answer(
+        method: Callable[[Retriever, AnyRequest], _Response], body: AnyRequest, in_thread: bool
+    ) -> bytes:
+        """One response, as JSON. A thread pays only for work that waits or may be long."""
+        arguments = (reloader.retriever(), body)
+        found = await run_in_threadpool(method, *arguments) if in_thread else method(*arguments)
+        found["degraded"] += reloader.faults
+        metrics.answered(found)
+        content = orjson.dumps(found)
+        if served and isinstance(body, RecommendRequest) and not body.trial:
+            served.add(method.__name__, body, content)
+        return content
+
+    @_post(router, "/v1/recommend", Feed)
+    async def recommend(body: RecommendRequest) -> bytes:
+        """The best `k` items in reach of a user, here and now, or all there are."""
+        return await answer(Retriever.recommend, body, in_thread=reloader.search == "milvus")
+
+    @_post(router, "/v1/rank", Feed)
+    async def rank(body: RankRequest) -> bytes:
+        """The given items in order of score, each marked as in reach or not."""
+        return await answer(Retriever.rank, body, in_thread=False)
+
+    @_post(router, "/v1/similar", Feed)
+    async def similar(body: SimilarRequest) -> bytes:
+        """The items most like one item; with a place, only those in reach of it."""
+        return await answer(Retriever.similar, body, in_thread=True)
+
+    @_post(router, "/v1/embed", Vectors)
+    async def embed(body: EmbedRequest) -> bytes:
+        """The vector of a user's request, the vectors of some items, or both."""
+        return await answer(Retriever.embed, body, in_thread=False)
+
+
+def _add_writes(router: APIRouter, reloader: ReleaseReloader) -> None:
+    spec, journal = reloader.spec, reloader.features.journal
+
+    async def write(
+        store: Callable[..., object], entries: list[Any], **options: bool
+    ) -> WriteResponse:
+        await run_in_threadpool(store, entries, **options)
+        return {"request_id": request_id(), "accepted": len(entries)}
+
+    @_post(router, "/v1/events", WriteResponse)
+    async def events(body: EventsRequest) -> WriteResponse:
+        """Store live events: all of them, or none. Sending one again changes nothing."""
+        return await write(journal.append, [live_event(event, spec) for event in body.events])
+
+    @_post(router, "/v1/events/retract", WriteResponse)
+    async def retract_events(body: EventsRequest) -> WriteResponse:
+        """Take back events, such as a cancelled order, named by user, item, time and kind."""
+        if any(event.time is None for event in body.events):
+            raise InputError("Give the `time` of each event to retract.")
+        return await write(journal.retract, [live_event(event, spec) for event in body.events])
+
+    @_post(router, "/v1/items/close", WriteResponse)
+    async def close_items(body: ItemIdsRequest) -> WriteResponse:
+        """Keep items out of every feed, from now until they are reopened here."""
+        return await write(journal.set_closed, body.item_ids, closed=True)
+
+    @_post(router, "/v1/items/reopen", WriteResponse)
+    async def reopen_items(body: ItemIdsRequest) -> WriteResponse:
+        """Undo a closure. The catalogue's own `available` and hours still apply."""
+        return await write(journal.set_closed, body.item_ids, closed=False)
+
+    @router.get("/v1/items/closed", responses=_PROBLEMS)
+    def closed_items() -> ClosedItems:
+        """The items that are closed through this API."""
+        return {"item_ids": sorted(journal.closed())}
+
+
+def _add_probes(router: APIRouter, reloader: ReleaseReloader, metrics: Metrics) -> None:
+    @router.get("/healthz")
+    async def healthz() -> dict[str, str]:
+        """The process is alive."""
+        return {"status": "alive"}
+
+    @router.get("/readyz", responses={503: _PROBLEMS[503]})
+    async def readyz() -> Readiness:
+        """A release is loaded. A degraded server is still ready."""
+        retriever = reloader.retriever()
+        working: dict[Degradation, bool] = {
+            "features": reloader.features.working,
+            "milvus": retriever.search.working,
+        }
+        return {
+            "release": retriever.index.version,
+            "alias": reloader.alias,
+            "index": retriever.index.name,
+            "search": reloader.search,
+            "degraded": [fault for fault, works in working.items() if not works] + reloader.faults,
+        }
+
+    @router.get("/metrics", response_class=Response)
+    def prometheus_metrics() -> Response:
+        """Counts and latencies of all workers, in Prometheus's text format."""
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,78 @@
+"""Prometheus metrics. With several workers, counts are shared through files and summed."""
+
+import time
+from collections.abc import Iterator
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
+
+from twotower_serving.retrieval.reloader import ReleaseReloader
+from twotower_serving.retrieval.responses import Feed, Vectors
+
+_SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class Metrics:
+    def __init__(self, reloader: ReleaseReloader, shared: bool) -> None:
+        self._scraped = CollectorRegistry()
+        self._scraped.register(_State(reloader))
+        if shared:
+            MultiProcessCollector(self._scraped)  # type: ignore[no-untyped-call]
+        own = None if shared else self._scraped
+
+        def counter(name: str, about: str, label: str) -> Counter:
+            return Counter(f"twotower_{name}", about, [label], registry=own)
+
+        latency = Histogram(
+            "twotower_request_seconds",
+            "Time to answer.",
+            ["route", "status"],
+            buckets=_SECONDS,
+            registry=own,
+        )
+        self._latency = cache(latency.labels)
+        self._answers = cache(counter("answers", "Answers given.", "release").labels)
+        self._cold = cache(counter("cold_answers", "Feeds without a history.", "release").labels)
+        degraded = counter("degraded_answers", "Answers that had to do without.", "fault")
+        self._degraded = cache(degraded.labels)
+        for fault in ("features", "milvus", "mlflow", "release"):
+            self._degraded(fault)
+
+    def timed(self, route: str, status: int, seconds: float) -> None:
+        self._latency(route, status).observe(seconds)
+
+    def answered(self, answer: Feed | Vectors) -> None:
+        self._answers(answer["release"]).inc()
+        self._cold(answer["release"]).inc(bool(answer.get("cold")))
+        for fault in answer["degraded"]:
+            self._degraded(fault).inc()
+
+    def text(self) -> bytes:
+        return generate_latest(self._scraped)
+
+
+class _State(Collector):
+    """What the worker that is scraped has loaded. Workers agree within a poll of each other."""
+
+    def __init__(self, reloader: ReleaseReloader) -> None:
+        self._follower = reloader
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        loaded = self._follower.loaded
+        yield GaugeMetricFamily("twotower_ready", "1 once a release is loaded.", bool(loaded))
+        times = {"feature": self._follower.features_through()}
+        if loaded:
+            release = GaugeMetricFamily(
+                "twotower_release", "The version being served.", labels=["alias"]
+            )
+            release.add_metric([self._follower.alias], int(loaded.index.version))
+            yield release
+            times["catalogue"] = loaded.index.snapshot.as_of
+            times["model"] = loaded.index.release.trained_through
+        for name, then in times.items():
+            if then:
+                age = time.time() - then.timestamp()
+                yield GaugeMetricFamily(f"twotower_{name}_age_seconds", f"Age of {name} data.", age)

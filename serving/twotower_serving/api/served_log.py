@@ -1,0 +1,129 @@
+"""A Parquet record of the feeds that were served, a row for each, written by its own thread."""
+
+import logging
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import orjson
+import polars as pl
+
+from twotower_core.data.clock import to_micros
+from twotower_core.data.dataset import TIME
+from twotower_core.runtime.locks import lock
+from twotower_core.settings import Settings
+from twotower_core.spec import Spec
+from twotower_features.journal.journal import Journal
+from twotower_features.online.database import StoreDownError
+from twotower_serving.retrieval.requests import RecommendRequest
+
+_FLUSH_SECONDS = 10
+_MOST_WAITING = 50_000  # If the disk stalls, the oldest are dropped: requests matter more.
+
+_ITEM = pl.Struct({"id": pl.String, "score": pl.Float32, "distance_km": pl.Float32})
+_ANSWER: dict[str, Any] = {
+    "request_id": pl.String,
+    "release": pl.String,
+    "degraded": pl.List(pl.String),
+    "cold": pl.Boolean,
+    "items": pl.List(_ITEM),
+}
+_LINE: dict[str, Any] = {
+    "served_at": pl.Int64,
+    "route": pl.String,
+    "alias": pl.String,
+    "user_id": pl.String,
+    "time": pl.Int64,
+    "lat": pl.Float64,
+    "lon": pl.Float64,
+    "query": pl.String,
+    "group": pl.String,
+    "answer": pl.Struct(_ANSWER),
+}
+
+_log = logging.getLogger(__name__)
+
+
+class ServedLog:
+    def __init__(self, spec: Spec, settings: Settings, alias: str) -> None:
+        self._spec, self._settings, self._alias = spec, settings, alias
+        self._journal = Journal(spec, settings)
+        self._waiting: deque[bytes] = deque(maxlen=_MOST_WAITING)
+
+    def add(self, route: str, request: RecommendRequest, answer: bytes) -> None:
+        """Queue the JSON that was sent. Polars parses it later, without holding the GIL."""
+        line = {
+            "served_at": time.time_ns() // 1000,
+            "route": route,
+            "alias": self._alias,
+            "user_id": request.user_id,
+            "time": to_micros(request.when(self._spec.timezone)),
+            "lat": request.lat,
+            "lon": request.lon,
+            "query": request.query,
+            "group": request.group,
+            "answer": orjson.Fragment(answer),
+        }
+        self._waiting.append(orjson.dumps(line))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Write every few seconds, and once more at the end."""
+        stopping = threading.Event()
+
+        def write() -> None:
+            while not stopping.wait(_FLUSH_SECONDS):
+                self._flush()
+
+        thread = threading.Thread(target=write, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stopping.set()
+            thread.join()
+            self._flush()
+
+    def _flush(self) -> None:
+        lines = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        if not lines:
+            return
+        table = pl.read_ndjson(b"\n".join(lines), schema=_LINE).unnest("answer")
+        with suppress(StoreDownError):
+            table = table.filter(~self._journal.erased(table["user_id"]))
+        name = f"{datetime.now(UTC):%Y-%m-%d/%H%M%S}-{uuid.uuid4().hex[:8]}.parquet"
+        try:
+            file = folder(self._spec, self._settings) / name
+            _write(table.cast({"served_at": TIME, "time": TIME}), file)
+        except (OSError, pl.exceptions.PolarsError) as error:
+            _log.error("%d answers are missing from the served log: %s", len(lines), error)
+
+
+def folder(spec: Spec, settings: Settings) -> Path:
+    """The folder of the log, with a subfolder for each UTC day."""
+    return settings.folder("served", spec.slug)
+
+
+def erase_user(spec: Spec, settings: Settings, user_id: str) -> None:
+    root = folder(spec, settings)
+    with lock(root / ".erasing.lock"):
+        for file in root.glob("*/[0-9]*.parquet"):
+            if user_id in pl.read_parquet(file, columns=["user_id"], glob=False)["user_id"]:
+                _write(pl.read_parquet(file, glob=False).filter(pl.col("user_id") != user_id), file)
+
+
+def _write(table: pl.DataFrame, file: Path) -> None:
+    """The draft is not named `.parquet`, so that a reader's glob never meets half a file."""
+    file.parent.mkdir(exist_ok=True)
+    draft = file.with_suffix(".partial")
+    try:
+        table.write_parquet(draft)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Milvus, Lite or a server."""

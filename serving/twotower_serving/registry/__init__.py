@@ -1,0 +1,1 @@
+"""Releases in MLflow, and the history of their promotion."""

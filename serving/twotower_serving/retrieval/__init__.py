@@ -1,0 +1,1 @@
+"""From a request to a feed, whichever way the request came in."""

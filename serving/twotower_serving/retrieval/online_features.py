@@ -1,0 +1,66 @@
+"""The online store as serving sees it: when it is down, users are cold and closures stand."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from twotower_core.arrays import Ints
+from twotower_core.settings import Settings
+from twotower_core.spec import Spec
+from twotower_features.journal.journal import Journal, LiveEvent
+from twotower_features.lookup.users import UserFeatures, UserStore
+from twotower_features.online.database import StoreDownError
+from twotower_serving.index.index import Index
+
+_RESPITE_SECONDS = 1.0  # After a failure, requests do not each wait for a time-out of their own.
+
+_log = logging.getLogger(__name__)
+
+
+class OnlineFeatures:
+    """A process's connection to the online store, which outlasts releases."""
+
+    def __init__(self, spec: Spec, settings: Settings) -> None:
+        self.users = UserStore(spec, settings)
+        self.journal = Journal(spec, settings)
+        self._closed: frozenset[str] = frozenset()
+        self._failed_at: float | None = None
+
+    @property
+    def working(self) -> bool:
+        return self._failed_at is None
+
+    def user(
+        self, user_id: str, time: Ints, index: Index, seen: bool, trial: Sequence[LiveEvent]
+    ) -> UserFeatures | None:
+        """One user's features, or None while the store is down."""
+        if self._worth_trying():
+            try:
+                return self.users.read(
+                    [user_id], time, index.catalogue, index.release.spec, seen=seen, trial=trial
+                )
+            except StoreDownError as error:
+                self._fail(error)
+        return None
+
+    def closed(self) -> frozenset[str]:
+        """The items closed through the API, as last known. This is also what notices a recovery."""
+        if self._worth_trying():
+            try:
+                self._closed = self.journal.closed()
+            except StoreDownError as error:
+                self._fail(error)
+            else:
+                if self._failed_at is not None:
+                    _log.info("The online store is back.")
+                    self._failed_at = None
+        return self._closed
+
+    def _worth_trying(self) -> bool:
+        failed_at = self._failed_at
+        return failed_at is None or time.monotonic() > failed_at + _RESPITE_SECONDS
+
+    def _fail(self, error: StoreDownError) -> None:
+        if self._failed_at is None:
+            _log.warning("Answering without users' features. %s", error)
+        self._failed_at = time.monotonic()

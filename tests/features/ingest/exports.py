@@ -1,0 +1,34 @@
+"""Small exports written as literal text, and read through a spec."""
+
+from textwrap import dedent
+
+from twotower_core.spec import Spec
+from twotower_features.ingest.reader import read_dataset
+
+COLUMNS = {"path": "orders.csv", "user": "user", "item": "item", "time": "time"}
+STORES = {"path": "stores.csv", "id": "id"}
+PLACE = {"lat": "lat", "lon": "lon"}
+
+
+def write(folder, **files):
+    """Each keyword names a CSV file."""
+    for name, text in files.items():
+        (folder / f"{name}.csv").write_text(dedent(text).lstrip("\n"), encoding="utf-8")
+
+
+def spec_in(folder, events=None, items=None, **rest):
+    content = {"name": "test", "events": COLUMNS | (events or {}), **rest}
+    return Spec.parse(content | ({} if items is None else {"items": STORES | items}), folder)
+
+
+def read(folder, events=None, items=None, **rest):
+    return read_dataset(spec_in(folder, events, items, **rest))
+
+
+def orders(**columns):
+    """CSV text with the given columns. Those left out are sound, and keep the rows in order."""
+    count = len(next(iter(columns.values())))
+    sound = {"user": [f"u{row:03}" for row in range(count)], "item": "a" * count}
+    columns = sound | {"time": ["2024-03-04 12:00:00"] * count} | columns
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    return "".join(",".join(f'"{cell}"' for cell in row) + "\n" for row in rows)

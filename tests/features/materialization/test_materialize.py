@@ -1,0 +1,177 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tests.features.shop import Shop, at, live, shop_spec
+from twotower_core.settings import Settings
+from twotower_features.materialization import materialize
+from twotower_features.materialization.embeddings import publish
+from twotower_features.materialization.materialize import (
+    Materialized,
+    erase_user,
+    materialized_through,
+    prune,
+)
+
+ORDERS = [("ann", "a", 1), ("ann", "b", 2), ("bob", "c", 3), ("cat", "a", 4)]
+
+
+def test_only_what_changed_is_written(shop):
+    assert materialized_through(shop.spec, shop.settings) is None
+    assert shop.materialize(ORDERS, 10) == Materialized(users=3, items=6, online=True)
+    assert shop.materialize(ORDERS, 20) == Materialized(users=0, items=0, online=True)
+    assert shop.materialize([*ORDERS, ("bob", "d", 25)], 30).users == 1
+    assert shop.history("bob") == [("d", 25), ("c", 3)]
+    assert materialized_through(shop.spec, shop.settings) == at(30)
+
+
+def test_an_event_at_the_cutoff_waits_for_the_next_one(shop):
+    shop.materialize(ORDERS, 2)
+    assert shop.history("ann") == [("a", 1)]
+
+
+def test_a_cutoff_before_every_event_stores_no_user(shop):
+    assert shop.materialize(ORDERS, 0).users == 0
+
+
+def test_late_and_removed_rows_are_noticed(shop):
+    shop.materialize(ORDERS, 10)
+    assert shop.materialize([*ORDERS[:3], ("ann", "c", 0)], 20).users == 2
+    assert shop.history("ann") == [("b", 2), ("a", 1), ("c", 0)]
+    assert not shop.read(["cat"]).known[0]
+    assert shop.offline(19) == {"ann": ["b", "a"], "bob": ["c"], "cat": ["a"]}
+    assert shop.offline(20) == {"ann": ["b", "a", "c"], "bob": ["c"]}
+
+
+def test_a_rerun_at_one_cutoff_replaces_the_first(shop):
+    shop.materialize(ORDERS, 10)
+    shop.materialize(ORDERS[1:], 10)
+    assert shop.history("ann") == [("b", 2)]
+    assert shop.offline(10)["ann"] == ["b"]
+
+
+def test_the_history_is_cut_but_every_item_is_remembered(shop):
+    shop.spec = shop_spec(history=1)
+    shop.materialize(ORDERS, 10)
+    shop.spec = shop_spec(history=5)
+    assert (shop.history("ann"), shop.seen("ann")) == ([("b", 2)], "ab")
+    shop.materialize(ORDERS, 20)
+    assert shop.history("ann") == [("b", 2), ("a", 1)]
+
+
+def test_profiles_follow_the_spec(shop):
+    def profile(spec):
+        columns = Shop(shop.settings, spec).read(["ann", "nobody"]).profile
+        return {name: column.to_list() for name, column in columns.items()}
+
+    shop.spec = first = shop_spec({"plan": "category", "size": "category"})
+    shop.materialize(ORDERS, 10, users={"id": ["ann"], "user.plan": ["gold"], "user.size": ["2"]})
+    assert profile(first) == {"user.plan": ["gold", None], "user.size": ["2", None]}
+
+    shop.spec = second = shop_spec({"size": "number", "diets": "tags"})
+    shop.materialize(ORDERS, 20, users={"id": ["ann"], "user.size": [2], "user.diets": [["vegan"]]})
+    assert profile(second) == {"user.size": [2.0, None], "user.diets": [["vegan"], None]}
+    assert profile(first) == {"user.plan": [None, None], "user.size": [None, None]}
+
+    shop.spec = shop_spec()
+    shop.materialize(ORDERS, 30)
+    assert profile(second) == {"user.size": [None, None], "user.diets": [None, None]}
+
+
+def test_a_backfill_changes_nothing_after_its_own_time(shop):
+    orders = [*ORDERS, ("ann", "c", 15), ("ann", "d", 25)]
+    shop.materialize(orders, 10)
+    shop.materialize(orders, 30)
+    newest = shop.offline(30)
+
+    late = [*orders, ("bob", "e", 12), ("dan", "e", 13)]
+    assert not shop.materialize(late, 20).online
+    assert shop.offline(20) == newest | {"ann": ["c", "b", "a"], "bob": ["e", "c"], "dan": ["e"]}
+    assert shop.offline(30) == newest
+    assert shop.history("ann")[0] == ("d", 25)
+    assert shop.history("bob") == [("c", 3)]
+    assert materialized_through(shop.spec, shop.settings) == at(30)
+
+    assert shop.materialize(late, 40).users == 2
+    assert shop.history("bob") == [("e", 12), ("c", 3)]
+
+
+def test_a_new_database_is_filled_in_full(shop):
+    shop.materialize(ORDERS, 10)
+    other = Shop(Settings(shop.settings.home.with_name("other")))
+    shutil.copytree(shop.repo / "offline", other.repo / "offline")
+    assert other.materialize(ORDERS, 20).users == 3
+    assert other.history("bob") == [("c", 3)]
+
+
+def test_projects_that_share_a_database_keep_apart(shop):
+    other = Shop(shop.settings, shop_spec(name="big-corner-shop"))
+    other.materialize([("zed", "a", 1)])
+    shop.materialize(ORDERS)
+    assert sorted(shop.store.sample(10)) == ["ann", "bob", "cat"]
+    assert other.history("zed") == [("a", 1)]
+
+
+def test_pruning_bounds_the_offline_store(shop, monkeypatch):
+    monkeypatch.setattr(materialize, "KEPT_SNAPSHOTS", 2)
+    orders = [*ORDERS, *(("ann", "d", 10 * hour + 5) for hour in range(1, 8))]
+    for hour in range(1, 9):
+        shop.materialize(orders, 10 * hour)
+        recent = [shop.offline(10 * hour - back) for back in (0, 10)]
+        prune(shop.spec, shop.settings)
+        assert [shop.offline(10 * hour - back) for back in (0, 10)] == recent
+    assert pl.read_parquet(shop.repo / "offline/user_history/*.parquet").height <= 6
+    assert shop.materialize(orders, 90).users == 0
+
+
+def vectors(**rows):
+    return pl.DataFrame({"id": list(rows), "vector": np.array(list(rows.values()), np.float32)})
+
+
+def publish_users(shop, release, seconds, **rows):
+    frames = {"users": vectors(**rows), "items": vectors(a=[0, 1])}
+    return publish(shop.spec, shop.settings, release=release, known_at=at(seconds), **frames)
+
+
+def test_older_embeddings_go_only_offline(shop):
+    publish_users(shop, "2", 20, ann=[3, 4])
+    export = pl.read_parquet(publish_users(shop, "1", 10, ann=[1, 2]) / "users.parquet")
+    assert export.rows() == [("ann", [3, 4], "2", at(20))]
+    found = [shop.offline(time, "user_embedding", "vector") for time in (9, 10, 20)]
+    assert found == [{}, {"ann": [1, 2]}, {"ann": [3, 4]}]
+
+
+def test_erasure_leaves_no_trace_and_is_not_undone(shop):
+    shop.spec = shop_spec({"plan": "category"})
+    orders = [*ORDERS, ("forget_me", "a", 5), ("forget_me", "b", 15)]
+    users = {"id": ["ann", "forget_me"], "user.plan": ["gold", "a secret plan"]}
+
+    def run(cutoff):
+        written = shop.materialize(orders, cutoff, users=users).users
+        publish_users(shop, "1", cutoff, ann=[1, 2], forget_me=[3, 4])
+        shop.journal.append([live("forget_me", "c", cutoff, query="a secret search")])
+        return written
+
+    run(10), run(20)
+    erase_user(shop.spec, shop.settings, "forget_me")
+    assert not shop.read(["forget_me"]).known[0]
+    assert run(30) == 0
+    assert not shop.read(["forget_me"]).known[0]
+    assert shop.history("ann") == [("b", 2), ("a", 1)]
+    for file in filter(lambda path: path.is_file(), shop.settings.home.rglob("*")):
+        content = file.read_bytes()
+        if file.suffix == ".parquet":
+            content = str(pl.read_parquet(file).rows()).encode()
+        assert b"forget_me" not in content and b"a secret" not in content, file
+
+
+@pytest.mark.slow
+def test_erasure_outlives_the_database(tmp_path, redis_url, unregistered):
+    shop = Shop(Settings(tmp_path))
+    erase_user(shop.spec, shop.settings, "ann")
+    moved = Shop(replace(shop.settings, redis_url=redis_url))
+    moved.materialize(ORDERS)
+    assert moved.read(["ann", "bob"]).known.tolist() == [False, True]

@@ -1,0 +1,83 @@
+from datetime import timedelta
+
+import numpy as np
+import pytest
+
+from tests.conftest import END
+from twotower_core.errors import TwotowerError
+from twotower_core.settings import Settings
+from twotower_serving.index.index import build_index, open_index, prune_indexes, snapshot_for
+from twotower_serving.index.milvus import lite
+from twotower_serving.index.snapshots import Snapshot, current, make_current, take_snapshot
+
+
+@pytest.fixture
+def home(tmp_path):
+    return Settings(tmp_path)
+
+
+def snapshots(market, home, count):
+    return [take_snapshot(market, home, END + timedelta(days=day)) for day in range(count)]
+
+
+def test_a_snapshot_reads_back_as_it_was_taken(market, home):
+    taken = take_snapshot(market, home, END)
+    opened = Snapshot.open(market.spec, home, taken.name)
+    assert take_snapshot(market, home, END).name == taken.name
+    assert opened.as_of == END
+    assert opened.catalogue.items.equals(market.catalogue.items)
+    np.testing.assert_array_equal(opened.popularity.columns, taken.popularity.columns)
+
+
+def test_the_current_snapshot_never_moves_back(market, home):
+    old, new = snapshots(market, home, 2)
+    assert current(market.spec, home) is None
+    make_current(market.spec, home, new)
+    make_current(market.spec, home, old)
+    assert current(market.spec, home).name == new.name
+
+
+def test_a_damaged_snapshot_says_what_to_do(market, home):
+    name = take_snapshot(market, home, END).name
+    next(home.home.rglob("items.parquet")).write_bytes(b"PAR1")
+    with pytest.raises(TwotowerError, match="twotower refresh"):
+        Snapshot.open(market.spec, home, name)
+
+
+@pytest.mark.slow
+def test_only_a_complete_index_is_served_and_damaged_vectors_are_remade(market, release, home):
+    spec, (old, new) = market.spec, snapshots(market, home, 2)
+
+    def interrupt(done, total, note):
+        raise InterruptedError
+
+    with lite.connect(home):
+        make_current(spec, home, old)
+        with pytest.raises(InterruptedError):
+            build_index(spec, home, "1", release, new, interrupt)
+        assert snapshot_for(spec, home, "1") == old.name
+
+        built = build_index(spec, home, "1", release, new)
+        assert built.stored() == len(market.catalogue)
+    assert (snapshot_for(spec, home, "1"), snapshot_for(spec, home, "10")) == (new.name, old.name)
+
+    vectors = built.items.vectors.copy()
+    file = built.folder / "vectors" / "vectors.npy"
+    file.unlink()
+    file.write_bytes(b"")
+    np.testing.assert_array_equal(open_index(spec, home, "1", release).items.vectors, vectors)
+
+
+@pytest.mark.slow
+def test_pruning_spares_kept_versions_and_indexes_in_use(market, release, home):
+    spec, (first, second, third) = market.spec, snapshots(market, home, 3)
+    with lite.connect(home):
+        wanted = [("1", first), ("2", second), ("3", second), ("3", third)]
+        indexes = [build_index(spec, home, version, release, of) for version, of in wanted]
+        make_current(spec, home, third)
+        with indexes[1].hold():
+            prune_indexes(spec, home, {"3"})
+        assert [index.stored() > 0 for index in indexes] == [False, True, False, True]
+    assert [index.folder.exists() for index in indexes] == [False, True, False, True]
+    left = {path.parent.name for path in home.home.rglob("items.parquet")}
+    assert left == {second.name, third.name}

@@ -1,0 +1,66 @@
+import shutil
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import polars as pl
+import pytest
+import yaml
+
+from tests.conftest import END
+from twotower import Project, RecommendRequest
+
+EARLY = END - timedelta(days=12)
+
+
+@dataclass(frozen=True)
+class Shop:
+    """A spec whose exports a test can change between runs."""
+
+    path: Path
+
+    @property
+    def project(self):
+        return Project(self.path)
+
+    def table(self, name):
+        return pl.read_parquet(self.path.with_name(f"{name}.parquet"))
+
+    def export(self, name, frame):
+        frame.write_parquet(self.path.with_name(f"{name}.parquet"))
+
+    def configure(self, **sections):
+        self.path.write_text(yaml.safe_dump(yaml.safe_load(self.path.read_text()) | sections))
+
+    def run(self, **options):
+        return self.project.run(local=True, **options).record
+
+    def feed(self, **fields):
+        """What an early, busy user is offered where and when they last ordered."""
+        with self.project.open(search="memory") as live:
+            return live.recommend(RecommendRequest(**self.request | {"k": 500} | fields))
+
+    @property
+    def request(self):
+        events = self.table("events").filter(pl.col("created_at") < EARLY).sort("created_at")
+        busiest = events["customer_id"].value_counts().sort("count", "customer_id")[-1, 0]
+        last = events.filter(customer_id=busiest).row(-1, named=True)
+        time = last["created_at"].isoformat()
+        return {"user_id": busiest, "lat": last["lat"], "lon": last["lon"], "time": time}
+
+
+@pytest.fixture(scope="session")
+def early_shop(simulation, tmp_path_factory):
+    """Version 1 is live, and twelve days of newer events have been exported since."""
+    shop = Shop(simulation.write(tmp_path_factory.mktemp("shop")))
+    shop.configure(gate={"min_sessions": 100})
+    events = shop.table("events")
+    shop.export("events", events.filter(pl.col("created_at") < EARLY))
+    shop.run()
+    shop.export("events", events)
+    return shop
+
+
+@pytest.fixture
+def shop(early_shop, tmp_path):
+    return Shop(shutil.copytree(early_shop.path.parent, tmp_path / "shop") / early_shop.path.name)

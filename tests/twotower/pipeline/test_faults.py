@@ -1,0 +1,97 @@
+"""Whatever happens to a run, what is live keeps answering, and the next run succeeds."""
+
+import itertools
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from twotower import Project, TwotowerError
+from twotower.pipeline.pipelines import PIPELINES, run_step
+from twotower_serving.index.milvus import lite
+
+pytestmark = pytest.mark.slow
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch", "mlflow.pyfunc", "pymilvus", "great_expectations"])
+
+
+def in_a_process(function, *arguments):
+    process = PROCESSES.Process(target=function, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def die_in_step(spec, step, at_rename):
+    """Files are finished by renaming them, so a rename is where a step is half done."""
+    renames = itertools.count(1)
+
+    def watch(event, arguments):
+        is_last = event == "os.rename" and str(arguments[1]).endswith("record.json")
+        if event == "os.rename" and str(spec.parent) in str(arguments[1]):
+            number = next(renames)
+            if number == at_rename or (is_last and step != "validate"):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+    run_step(spec, "retrain", "fragile", step, cutoff=None, local=True)
+
+
+def run_without_space(spec, most_bytes):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+    Project(spec).run(local=True)
+
+
+def test_kill_9_in_every_step(shop):
+    before = shop.feed()
+    with lite.connect(shop.project.settings):
+        for step in PIPELINES["retrain"]:
+            at_rename = 3 if step == "validate" else 2
+            assert in_a_process(die_in_step, shop.path, step, at_rename) == -signal.SIGKILL, step
+            feed = shop.feed()
+            if step in ("promote", "publish", "tidy"):
+                assert feed["release"] == "2"
+            else:
+                assert (feed["release"], feed["items"]) == ("1", before["items"]), step
+            if step != "tidy":
+                run_step(shop.path, "retrain", "fragile", step, cutoff=None, local=True)
+
+        assert shop.project.registry.aliases() == {"champion": "2", "challenger": "2"}
+        assert shop.run().version == shop.feed()["release"] == "3"
+
+
+def test_a_disk_that_fills_up(shop):
+    before = shop.feed()["items"]
+    for most_bytes in (10_000, 200_000):
+        assert in_a_process(run_without_space, shop.path, most_bytes) == 1
+        assert shop.feed()["items"] == before
+    assert shop.run().version == shop.feed()["release"]
+
+
+def test_two_runs_at_once_take_turns(shop):
+    with ThreadPoolExecutor() as pool:
+        first, second = sorted(
+            pool.map(lambda _: shop.run(), range(2)), key=lambda run: run.started
+        )
+    assert (first.champion, first.version, second.champion, second.version) == ("1", "2", "2", "3")
+    assert shop.feed()["release"] == "3"
+
+
+def test_a_corrupt_release_is_neither_promoted_nor_in_the_way(shop):
+    shop.configure(gate={"approval": "manual"})
+    project, record = shop.project, shop.run()
+    for weights in project.settings.home.rglob(f"*{record.mlflow_run[1]}/**/*.safetensors"):
+        weights.write_bytes(weights.read_bytes()[:-100])
+
+    with pytest.raises(TwotowerError, match="Version 2"):
+        project.promote()
+    assert shop.feed()["release"] == "1"
+
+    project.registry.point("champion", "2")
+    shop.configure(gate={})
+    assert shop.run().version == shop.feed()["release"] == "3"

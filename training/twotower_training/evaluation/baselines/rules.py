@@ -1,0 +1,100 @@
+"""The rules that a model has to beat. They count events before the split, as the model did."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from twotower_core.arrays import Floats, Ints
+from twotower_core.data.clock import DAY
+from twotower_core.data.market import Market
+from twotower_core.data.sessions import Sessions
+from twotower_core.data.shelves import NO_GROUP
+from twotower_core.model.score import locate
+from twotower_core.ragged import owners_of, take_rows
+from twotower_core.ranking import Feeds, Scorer, rank_by
+from twotower_training.evaluation.metrics import DEPTH
+from twotower_training.evaluation.results import PER_SHELF, POPULAR, REORDER
+
+_DISTANCE_WEIGHT = 1.5
+_NEAREST_KM = 0.2
+_HISTORY = 2000
+_HALF_LIFE = 60 * DAY
+_ABOVE_POPULARITY = 100  # No popular-nearby score comes near it.
+
+
+@dataclass(frozen=True)
+class Rules:
+    market: Market
+    split: int
+
+    def __call__(self, sessions: Sessions) -> dict[str, Feeds]:
+        scorers = {POPULAR: self._popular_nearby, REORDER: self._reorder(sessions)}
+        if self.market.spec.events.group and self.market.catalogue.shelves.code_of:
+            scorers[PER_SHELF] = self._per_shelf(sessions)
+        return {
+            name: rank_by(scorer, self.market.catalogue, sessions.requests, DEPTH)
+            for name, scorer in scorers.items()
+        }
+
+    def _popular_nearby(self, at: Ints, rows: Ints, km: Floats | None) -> Floats:
+        popularity = self._log_counts[rows]
+        if km is None:
+            return np.tile(popularity, (len(at), 1))
+        return popularity - _DISTANCE_WEIGHT * np.log(np.fmax(km, 0) + _NEAREST_KM)
+
+    def _reorder(self, sessions: Sessions) -> Scorer:
+        """The user's own items by their decayed count, then popular nearby."""
+        history = sessions.history(self.market.log, _HISTORY)
+        session = owners_of(history.offsets)
+        # Ages count from the newest event, which orders alike and cannot underflow as a whole.
+        age = history.time[history.offsets[session]] - history.time
+        own = csr_array(
+            (history.weight * np.exp2(-age / _HALF_LIFE), (session, history.item)),
+            shape=(len(sessions), len(self.market.catalogue)),
+        )
+        own.eliminate_zeros()
+        own_score = _ABOVE_POPULARITY + np.log(own.data / own.data.min(initial=1))
+
+        def scorer(at: Ints, rows: Ints, km: Floats | None) -> Floats:
+            scores = self._popular_nearby(at, rows, km)
+            offsets, entries = take_rows(own.indptr, at)
+            request, column, found = locate(offsets, own.indices[entries], rows)
+            scores[request, column] = own_score[entries[found]]
+            return scores
+
+        return scorer
+
+    def _per_shelf(self, sessions: Sessions) -> Scorer:
+        """The same order for everyone: what sold most on the shelf, then what sold most at all."""
+        overall = self._log_counts / (1 + self._log_counts.max())
+
+        def scorer(at: Ints, rows: Ints, km: Floats | None) -> Floats:
+            groups, group = np.unique(sessions.requests.group[at], return_inverse=True)
+            sold = self._shelf_counts[groups - NO_GROUP].toarray()[:, rows]
+            scores: Floats = (sold + overall[rows]).astype(np.float32)[group]
+            return scores
+
+        return scorer
+
+    @cached_property
+    def _past(self) -> Ints:
+        log = self.market.log
+        return np.flatnonzero((log.time < self.split) & (log.weight > 0))
+
+    @cached_property
+    def _log_counts(self) -> Floats:
+        log, items = self.market.log, len(self.market.catalogue)
+        counts = np.bincount(log.item[self._past], log.weight[self._past], minlength=items)
+        return np.log1p(counts, dtype=np.float32)
+
+    @cached_property
+    def _shelf_counts(self) -> csr_array:
+        """`[groups, items]`, after a first row for events that name no group."""
+        log, catalogue = self.market.log, self.market.catalogue
+        group = catalogue.shelves.codes(self.market.dataset.events["group"])[self._past]
+        return csr_array(
+            (log.weight[self._past], (group - NO_GROUP, log.item[self._past])),
+            shape=(len(catalogue.shelves.code_of) + 1, len(catalogue)),
+        )

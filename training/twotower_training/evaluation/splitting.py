@@ -1,0 +1,61 @@
+"""The split by time: a model learns from events before it, and is scored on sessions from it on.
+
+A session that starts before the split is never scored, even if it ends after it.
+"""
+
+import numpy as np
+
+from twotower_core.arrays import Ints
+from twotower_core.data.clock import to_datetime
+from twotower_core.data.market import Market
+from twotower_core.data.sessions import Sessions
+from twotower_core.errors import InputError
+from twotower_training.evaluation.ground_truth import GroundTruth
+
+MIN_SESSIONS_TO_LEARN_FROM = 20
+_EXAMINED_PER_SCORED = 4  # Leaves room for sessions with nothing in reach.
+
+
+def default_split(market: Market) -> int:
+    """The time that holds out nearest to the spec's share of sessions.
+
+    It goes by count, so a stray date cannot move it, and sessions at one time stay together.
+    """
+    time = market.sessions.requests.time
+    edges = np.flatnonzero(np.diff(time)) + 1
+    edges = edges[edges >= MIN_SESSIONS_TO_LEARN_FROM]
+    if not len(edges):
+        raise InputError(
+            f"Too little data to split by time: {len(time):,} session(s) at "
+            f"{len(np.unique(time)):,} distinct time(s). Training needs at least "
+            f"{MIN_SESSIONS_TO_LEARN_FROM} sessions, and scoring needs later ones. "
+            "Export a longer period."
+        )
+    wanted = len(time) * (1 - market.spec.evaluation.holdout)
+    split = int(time[edges[np.abs(edges - wanted).argmin()]])
+    scorable(market, split)
+    return split
+
+
+def held_out(market: Market, since: int) -> Sessions:
+    """Sessions from `since` on that chose something in reach, evenly thinned; perhaps none."""
+    everything, most = market.sessions, market.spec.evaluation.sessions
+    later = np.arange(everything.requests.time.searchsorted(since), len(everything))
+    examined = everything.take(_spread(later, _EXAMINED_PER_SCORED * most))
+    return examined.take(_spread(np.unique(GroundTruth.of(market, examined).session), most))
+
+
+def scorable(market: Market, since: int) -> Sessions:
+    """The `held_out` sessions, or an `InputError` if there are none."""
+    sessions = held_out(market, since)
+    if not len(sessions):
+        raise InputError(
+            f"There is nothing to score: no session from {to_datetime(since):%Y-%m-%d %H:%M} UTC "
+            "on chose an item in its reach. Check the coordinates, `items.radius_km`, opening "
+            "hours, listing dates and groups, or export newer events."
+        )
+    return sessions
+
+
+def _spread(rows: Ints, most: int) -> Ints:
+    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]

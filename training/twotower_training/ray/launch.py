@@ -1,0 +1,88 @@
+"""Train on Ray Train: on a Ray of our own, or on the cluster that the settings name."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from twotower_core.errors import TwotowerError
+from twotower_core.privacy import private_ray
+from twotower_core.runtime.child_process import child_process
+from twotower_core.runtime.files import atomic, remove
+from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.settings import Settings
+from twotower_core.spec import Spec
+from twotower_training.ray.job import DRIVER, TUNING, JobProgress, TrainingJob
+
+
+def train_on_ray(
+    folder: Path,
+    out: Path,
+    spec: Spec,
+    settings: Settings,
+    *,
+    run_id: str,
+    progress: Progress = unwatched,
+) -> None:
+    """Do what `loop.train(folder, out)` does, on `training.workers` Ray workers.
+
+    Called again with the same run and arrays, it resumes from the last checkpoint, or rejoins the
+    job if a cluster is still running it.
+    """
+    name = f"{spec.name}-{_fingerprint(folder, run_id)}"
+    if settings.ray_address:
+        from twotower_training.ray.cluster import cluster_job, submitted
+
+        job = cluster_job(name, spec, settings)
+        running = submitted(job, name, folder, settings.ray_address)
+    else:
+        work = out.absolute().with_name(f"ray-{name}")
+        job = TrainingJob(
+            data=str(folder.absolute()), work=str(work), workers=spec.training.workers
+        )
+        job.open()
+        running = _embedded(job, settings.folder("logs") / f"ray-{spec.name}.log")
+
+    status = JobProgress()
+    with running as finished:
+        while not finished():
+            status = job.status() or status
+            progress(status.done, status.total, status.note)
+    (job.status() or status).raise_if_failed()
+
+    remove(out)
+    with atomic(out) as draft:
+        job.download(job.result, draft)
+    job.storage.rm(job.work, recursive=True)
+
+
+def _fingerprint(folder: Path, run_id: str) -> str:
+    """A digest of a run and its arrays, for a name: Ray resumes any run of the same name."""
+    digest = hashlib.sha256(run_id.encode())
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+@contextmanager
+def _embedded(job: TrainingJob, log: Path) -> Iterator[Callable[[], bool]]:
+    """Start a Ray for this job alone. Yields a short wait that says whether the job is over."""
+    remove(log)
+    # Ray's sockets live in the scratch folder, and their paths have to be short.
+    with TemporaryDirectory(prefix="twotower-", dir="/tmp") as scratch:
+        environment = os.environ | TUNING | private_ray(Path(scratch)) | {"TMPDIR": scratch}
+        command = [sys.executable, "-P", "-m", DRIVER, job.model_dump_json(), scratch]
+        with child_process(command, environment, log) as driver:
+
+            def finished() -> bool:
+                with suppress(subprocess.TimeoutExpired):
+                    if driver.wait(0.25):
+                        raise TwotowerError(f"Training on Ray failed. Its log is {log}.")
+                return driver.returncode is not None
+
+            yield finished

@@ -1,0 +1,93 @@
+"""What each Ray Train worker runs: the ordinary loop, with checkpoints handed to Ray."""
+
+import time
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
+from typing import Any
+
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+
+from twotower_core.errors import InputError, TwotowerError
+from twotower_core.runtime.progress import Progress, unwatched
+from twotower_training.ray.job import JobProgress, TrainingJob
+
+SECONDS_BETWEEN_REPORTS = 0.5
+
+
+def work(job: TrainingJob) -> None:
+    from twotower_training.loop import train  # Only workers pay for importing torch.
+
+    first = ray.train.get_context().get_world_rank() == 0
+
+    def hand_over(folder: Path) -> None:
+        checkpoint = ray.train.Checkpoint.from_directory(folder) if first else None
+        ray.train.report({}, checkpoint)
+
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(TemporaryDirectory()))
+        data = Path(job.data)
+        if not data.is_dir():
+            data = scratch / "data"
+            job.download(job.data, data)
+        latest = ray.train.get_checkpoint()
+        try:
+            train(
+                data,
+                scratch / "result",
+                progress=_relay(job) if first else unwatched,
+                resume_from=Path(stack.enter_context(latest.as_directory())) if latest else None,
+                on_checkpoint=hand_over,
+            )
+        except TwotowerError as error:
+            # Ray would retry an exception, and this one would come back every time.
+            job.tell(JobProgress(error=str(error), bad_input=isinstance(error, InputError)))
+            return
+        if first:
+            job.upload(scratch / "result", job.result)
+
+
+def _relay(job: TrainingJob) -> Progress:
+    due = 0.0
+
+    def progress(done: float, total: float, note: str) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            job.tell(JobProgress(done=done, total=total, note=note))
+            due = time.monotonic() + SECONDS_BETWEEN_REPORTS
+
+    return progress
+
+
+class OneMachineConfig(BackendConfig):
+    """Stands in for `TorchConfig`, whose TCP store listens on every interface.
+
+    It is no subclass, because Ray's controller would then have to import torch.
+    """
+
+    backend: str | None = None  # TorchTrainer sets it to gloo or nccl.
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _FileRendezvous
+
+
+class _FileRendezvous(Backend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        if len(worker_group) > 1:
+            file = f"{gettempdir()}/rendezvous-{uuid.uuid4().hex}"
+            worker_group.execute(_join, file, backend_config.backend)
+
+
+def _join(file: str, backend: str) -> None:
+    import torch.distributed
+
+    context = ray.train.get_context()
+    torch.distributed.init_process_group(
+        backend,
+        f"file://{file}",
+        rank=context.get_world_rank(),
+        world_size=context.get_world_size(),
+    )

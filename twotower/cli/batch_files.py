@@ -1,0 +1,49 @@
+"""Batch recommendations from one file to another."""
+
+from pathlib import Path
+
+import polars as pl
+
+from twotower.project import Project
+from twotower_core.errors import InputError
+from twotower_core.runtime.files import atomic
+from twotower_core.spec import Spec
+from twotower_features.ingest.loader import read_table
+from twotower_features.ingest.raw_table import RawTable
+from twotower_features.ingest.rejects import spreadsheet_safe
+
+_READERS = {
+    "user_id": RawTable.ids,
+    "lat": RawTable.numbers,
+    "lon": RawTable.numbers,
+    "time": RawTable.times,
+    "query": RawTable.text,
+    "group": RawTable.ids,
+    "max_km": RawTable.numbers,
+}
+
+
+def recommend_to_file(
+    project: Project, requests: Path, out: Path, k: int, *, only_new: bool, alias: str
+) -> int:
+    """Write the feeds of a file of requests, all or none, and return how many there were."""
+    if out.suffix not in (".parquet", ".csv"):
+        raise InputError(f"{out} should end in .parquet or .csv.")
+    if out.resolve() == requests.resolve():
+        raise InputError(f"{out} holds the requests. Name another file for the feeds.")
+    frame = _read_requests(requests, project.spec)
+    with project.open(alias, "memory") as live, atomic(out) as draft:
+        feeds = live.recommend_batch(frame, k, only_new)
+        if out.suffix == ".csv":
+            spreadsheet_safe(feeds).write_csv(draft)
+        else:
+            feeds.write_parquet(draft)
+    return frame.height
+
+
+def _read_requests(path: Path, spec: Spec) -> pl.DataFrame:
+    features = spec.events.features
+    table = read_table(path, ["user_id"], [*list(_READERS)[1:], *features], zone=spec.timezone)
+    columns = {name: read(table, name) for name, read in _READERS.items() if name in table}
+    columns |= {name: table.feature(name, kind) for name, kind in features.items() if name in table}
+    return pl.DataFrame(columns)

@@ -1,0 +1,1 @@
+"""`twotower evaluate`: a release beside baselines and the user's current feed."""

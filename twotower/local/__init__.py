@@ -1,0 +1,1 @@
+"""`twotower up`: the whole stack on one machine."""

@@ -1,0 +1,1 @@
+"""What a person does to a live system: look, promote, roll back and erase."""

@@ -1,0 +1,1 @@
+"""The pipelines that the CLI and Airflow run, and their steps."""

@@ -1,0 +1,1 @@
+"""The statistics by which a challenger is judged, and the verdict."""

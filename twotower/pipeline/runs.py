@@ -1,0 +1,128 @@
+"""A run: one pass through a pipeline, with a folder in which its steps leave their results."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from twotower.pipeline.record import RunRecord
+from twotower_core.data.clock import to_datetime
+from twotower_core.data.dataset import Dataset
+from twotower_core.data.market import Market
+from twotower_core.errors import InputError, TwotowerError
+from twotower_core.runtime.files import remove, write_text
+from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.settings import Settings
+from twotower_core.spec import Spec
+from twotower_serving.registry.versions import Registry
+
+RECORD = "record.json"
+WORK = "work"
+
+
+def runs_folder(spec: Spec, settings: Settings) -> Path:
+    return settings.folder("runs", spec.slug)
+
+
+def set_aside_file(spec: Spec, settings: Settings) -> Path:
+    """The rows that the last reading of the tables left out."""
+    return settings.state(spec) / "set-aside.csv"
+
+
+@dataclass
+class Run:
+    spec: Spec
+    settings: Settings
+    record: RunRecord
+    frames: Mapping[str, Any] = field(default_factory=dict)  # In-memory tables, by spec path.
+    progress: Progress = unwatched
+
+    @classmethod
+    def start(
+        cls,
+        spec: Spec,
+        pipeline: str,
+        run_id: str | None = None,
+        cutoff: datetime | None = None,
+        *,
+        local: bool = False,
+        accept_changes: bool = False,
+    ) -> Self:
+        now = datetime.now(UTC)
+        if cutoff and (cutoff.tzinfo is None or cutoff > now):
+            raise InputError(f"The cutoff {cutoff} should be in the past, and have a time zone.")
+        record = RunRecord(
+            name=spec.name,
+            id=_folder_name(pipeline, run_id or f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"),
+            pipeline=pipeline,
+            started=now,
+            cutoff=cutoff,
+            local=local,
+            accept_changes=accept_changes,
+        )
+        run = cls(spec, Settings.from_environment(spec), record)
+        remove(run.folder)
+        run.work.mkdir(parents=True)
+        write_text(run.work / "spec.json", spec.model_dump_json())
+        run.save()
+        return run
+
+    @classmethod
+    def resume(cls, spec: Spec, pipeline: str, run_id: str) -> Self:
+        """A run that another process started, with the spec as it was then."""
+        settings = Settings.from_environment(spec)
+        folder = runs_folder(spec, settings) / _folder_name(pipeline, run_id)
+        if not (folder / WORK).exists():
+            raise TwotowerError(f"The files of run {run_id} are gone. Repeat it from `validate`.")
+        pinned = Spec.model_validate_json((folder / WORK / "spec.json").read_bytes())
+        return cls(pinned, settings, RunRecord.model_validate_json((folder / RECORD).read_bytes()))
+
+    @property
+    def key(self) -> str:
+        """A name that no other run has, not even an earlier attempt under the same id."""
+        return f"{self.record.id}-{int(1000 * self.record.started.timestamp()):x}"
+
+    @property
+    def folder(self) -> Path:
+        return runs_folder(self.spec, self.settings) / self.record.id
+
+    @property
+    def work(self) -> Path:
+        """Large files that only the run's own steps need."""
+        return self.folder / WORK
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
+    def as_of(self) -> datetime:
+        """The moment that the run's data describes."""
+        return self.record.cutoff or self.record.started
+
+    @property
+    def is_behind_champion(self) -> bool:
+        """Whether this is a backfill with no data that the champion lacks."""
+        if not (self.record.cutoff and self.record.champion):
+            return False
+        champion = self.registry.version(self.record.champion)
+        return champion.trained_through >= to_datetime(self.market.end)
+
+    @cached_property
+    def market(self) -> Market:
+        return Market(self.spec, Dataset.load(self.work / "dataset"))
+
+    @cached_property
+    def registry(self) -> Registry:
+        return Registry(self.spec, self.settings)
+
+    def save(self) -> None:
+        write_text(self.folder / RECORD, self.record.model_dump_json())
+
+
+def _folder_name(pipeline: str, run_id: str) -> str:
+    return f"{pipeline}-{re.sub(r'[^A-Za-z0-9_-]', '-', run_id)}"

@@ -1,0 +1,56 @@
+"""The end of every run: leave a report, and keep the home from growing."""
+
+import time
+
+from twotower.pipeline.runs import RECORD, WORK, Run, runs_folder
+from twotower_core.runtime.files import DRAFT_PREFIX, remove, write_text
+from twotower_features.materialization import materialize
+
+RUNS_KEPT = 10  # Of each pipeline. Every report stays in MLflow.
+ABANDONED_AFTER_SECONDS = 2 * 24 * 3600
+
+
+def tidy(run: Run) -> str:
+    reported = _report(run) if run.record.version else ""
+    if run.record.pipeline != "features":
+        _prune_releases(run)
+    materialize.prune(run.spec, run.settings)
+    _prune_runs(run)
+    return f"{reported}old files pruned"
+
+
+def _report(run: Run) -> str:
+    from twotower.pipeline.steps.index import index_of
+    from twotower.report.render import render_report
+
+    assert run.record.version and run.record.mlflow_run
+    index = index_of(run, run.record.version)
+    vectors = index.release.exported(index.items.vectors)
+    write_text(run.report, render_report(run.record, index.catalogue, vectors))
+    run.registry.attach(run.record.mlflow_run[1], run.report)
+    return "report written, "
+
+
+def _prune_releases(run: Run) -> None:
+    from twotower_serving.index.index import prune_indexes
+    from twotower_serving.registry.promotions import promotions
+
+    with promotions(run.registry) as history:
+        just_replaced = [move.version for move in history.history[-2:]]
+        keep = {*run.registry.aliases().values(), *just_replaced}
+        if previous := history.previous:
+            keep.add(previous)
+        prune_indexes(run.spec, run.settings, keep)
+        run.registry.prune_copies(keep)
+
+
+def _prune_runs(run: Run) -> None:
+    runs = runs_folder(run.spec, run.settings)
+    records = runs.glob(f"{run.record.pipeline}-*/{RECORD}")
+    for record in sorted(records, key=lambda record: record.stat().st_mtime)[:-RUNS_KEPT]:
+        remove(record.parent)
+    leftovers = [*runs.glob(f"*/{WORK}"), *run.settings.home.rglob(f"{DRAFT_PREFIX}*")]
+    for path in leftovers:
+        if path.exists() and time.time() - path.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+            remove(path)
+    remove(run.work)
