@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import textwrap
 import typing
 
 import pytest
@@ -16,9 +17,25 @@ from twotower_core.spec.tables import Source, Table
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+# What holds after a page's Python blocks have run, in order.
+PYTHON_RESULTS = {
+    "api": "feed['release'] == '1' and 'item_id' in feeds",
+    "deployment": "any(name.endswith('_retrain') for name in globals())",
+    "features": "rows['release'] == ['1'] and items.shape[1] == queries.shape[1]",
+    "getting-started": "spec_path.exists()",
+}
+
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [textwrap.dedent(block) for block in found]
+
+
+def anchors_of(page):
+    """The anchors that GitHub gives the page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def keys_of(section, prefix="", inherited=()):
@@ -51,11 +68,34 @@ def test_the_spec_reference_has_every_key_with_its_default():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_commands_exist(page):
-    text = page.read_text()
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
+def test_the_map_of_the_code_names_real_paths():
+    section = (ROOT / "docs/architecture.md").read_text().split("## Where the code is")[1]
+    rows = re.findall(
+        r"^\| (?:`(\S+)` )?\|.*\| (`.*`) \|$", section.split("\n## ")[0], re.MULTILINE
+    )
+    assert rows
+    package = None
+    for first_cell, paths in rows:
+        package = first_cell or package
+        for path in re.findall(r"`(.*?)`", paths):
+            assert (ROOT / package / path).exists(), package + path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_their_options_exist(page):
+    text = page.read_text()
     code = "\n".join(re.findall(r"`(twotower [^`]*)`", text) + blocks(page, "(?:sh|bash|console)"))
     commands = typer.main.get_command(app).commands
     for name, rest in re.findall(r"(?:^|\$ )twotower ([a-z]+)([^\n#|]*)", code, re.MULTILINE):
@@ -86,24 +126,25 @@ def test_the_readmes_commands_take_files_to_a_feed(simulation, tmp_path, monkeyp
     assert cli("recommend", "spec.yaml", "--user", "u001")[1].count("\n") > 5
 
 
+def test_every_page_with_python_is_run():
+    with_python = {page.stem for page in PAGES if blocks(page, "python")}
+    # tests/training/test_loop.py trains with the one block of method.md.
+    assert with_python == {*PYTHON_RESULTS, "method"}
+    assert len(blocks("docs/method.md", "python")) == 1
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("page", "result"),
-    [
-        ("operations", "feed['release'] == '1' and items.shape[1] == queries.shape[1]"),
-        ("api", "feed['release'] == '1' and 'item_id' in feeds"),
-        ("embeddings", "rows['release'] == ['1']"),
-        ("explorer", "spec_path.exists()"),
-    ],
-)
-def test_the_python_in_the_docs_runs(own_home, monkeypatch, page, result):
+@pytest.mark.parametrize("page", PYTHON_RESULTS)
+def test_the_python_in_the_docs_runs(own_home, monkeypatch, tmp_path, page):
     import mlflow
 
     monkeypatch.chdir(own_home.path.parent)
+    monkeypatch.setenv("AIRFLOW_HOME", str(tmp_path / "airflow"))
+    monkeypatch.setenv("TWOTOWER_SPECS", str(own_home.path))
     names = {}
     try:
         for block in blocks(f"docs/{page}.md", "python"):
             exec(block, names)
     finally:
         mlflow.set_tracking_uri(None)
-    assert eval(result, names)
+    assert eval(PYTHON_RESULTS[page], names)
