@@ -1,4 +1,7 @@
-PYTHON ?= python3.11
+# The first Python on the path that is 3.11 or later.
+RECENT := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for each in python3 python3.11 python3.12 python3.13 python3.14 python; do \
+	$$each -c '$(RECENT)' 2> /dev/null && echo $$each && break; done)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
@@ -26,7 +29,7 @@ constraints:
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(or $(PYTHON),$(error twotower needs Python 3.11 or later: set PYTHON to one)) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python

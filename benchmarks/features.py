@@ -58,8 +58,8 @@ def main() -> None:
     for name in options.stores:
         with tempfile.TemporaryDirectory() as folder, STORES[name](Path(folder)) as url:
             # First, so that Feast's lazy imports are not counted in a full materialization.
-            looking_up(name, spec, dataset, Settings(Path(folder, "lookups"), redis_url=url))
-            materializing(name, spec, dataset, Settings(Path(folder, "ours"), redis_url=url))
+            looking_up(name, spec, dataset, Settings(home=Path(folder, "lookups"), redis_url=url))
+            materializing(name, spec, dataset, Settings(home=Path(folder, "ours"), redis_url=url))
     training_examples(options.example_events, options.feast_example_events)
 
 

@@ -175,7 +175,7 @@ def measure(name: str, simulation: Simulation, seconds: float) -> None:
     with ExitStack() as stack:
         path = simulation.write(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         spec = Spec.load(path)
-        settings = Settings(spec.folder / ".twotower")
+        settings = Settings(home=spec.folder / ".twotower")
         milvus = stack.enter_context(Milvus.connect(settings))
         index, visits = deploy(spec, settings, simulation), visits_of(simulation)
         usual_wiring.load_with_places(milvus.client, index)

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from pymilvus import DataType, MilvusClient
 
 from twotower_core.data.clock import to_micros
-from twotower_core.data.dataset import FEATURE_TYPES
+from twotower_core.data.feature_kinds import KINDS
 from twotower_core.data.history import History
 from twotower_core.data.requests import Requests
 from twotower_core.model.score import score
@@ -98,7 +98,7 @@ def create_app(spec: Spec, index: Index, client: MilvusClient) -> FastAPI:
             np.array(user["lons"]),
         )
         profile = {
-            name: pl.Series([user[name.removeprefix("user.")]], dtype=FEATURE_TYPES[kind])
+            name: pl.Series([user[name.removeprefix("user.")]], dtype=KINDS[kind].dtype)
             for name, kind in spec.user_features.items()
         }
         columns = to_micros(asked.time), asked.lat, asked.lon, np.inf, -1

@@ -3,17 +3,14 @@
 Methods import what they need when called: `status` should not wait for PyTorch.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock
-
-from twotower.pipeline.pipelines import PIPELINES
 from twotower_core.errors import InputError
-from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.runtime.progress import Progress, Watcher, silently, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.operations import SearchMode
@@ -25,13 +22,6 @@ if TYPE_CHECKING:
     from twotower_features.ingest.reader import DataSummary
     from twotower_serving.retrieval.retriever import Retriever
     from twotower_training.evaluation.results import Comparison
-
-# Given a step's name and a function that does it, calls that function with a `Progress`.
-Watcher = Callable[[str, Callable[[Progress], str]], object]
-
-
-def _silently(name: str, step: Callable[[Progress], str]) -> str:
-    return step(unwatched)
 
 
 class Project:
@@ -53,13 +43,11 @@ class Project:
 
     def check(self) -> "DataSummary":
         """Read and validate the tables, changing nothing that is live."""
-        from twotower.pipeline.steps import validate as data
-        from twotower_features.validation.checks import validate
+        from twotower_features.export import read_export, validate_export
 
-        reading = data.read(self.spec, self.settings, self.frames)
-        previous = data.last_profile(self.spec, self.settings)
-        validate(self.spec, reading.dataset, previous).raise_if_failed()
-        return reading.summary
+        export = read_export(self.spec, self.settings, self.frames)
+        validate_export(self.spec, self.settings, export)
+        return export.summary
 
     def run(
         self,
@@ -67,15 +55,29 @@ class Project:
         local: bool = False,
         cutoff: datetime | None = None,
         accept_changes: bool = False,
-        watcher: Watcher = _silently,
+        watcher: Watcher = silently,
     ) -> "Run":
         """The whole pipeline. Raises `RefusedError` if the gate keeps the model from going live."""
-        return self._perform("retrain", watcher, cutoff, local, accept_changes)
+        from twotower.pipeline.runner import run_pipeline
 
-    def refresh(self, *, accept_changes: bool = False, watcher: Watcher = _silently) -> "Run":
+        return run_pipeline(
+            self.spec,
+            "retrain",
+            self.frames,
+            watcher,
+            cutoff=cutoff,
+            local=local,
+            accept_changes=accept_changes,
+        )
+
+    def refresh(self, *, accept_changes: bool = False, watcher: Watcher = silently) -> "Run":
         """Bring the features and the champion's index up to date, without training."""
+        from twotower.pipeline.runner import run_pipeline
+
         self._version(CHAMPION)
-        return self._perform("refresh", watcher, None, False, accept_changes)
+        return run_pipeline(
+            self.spec, "refresh", self.frames, watcher, accept_changes=accept_changes
+        )
 
     def open(
         self, alias: str = CHAMPION, search: SearchMode | None = None
@@ -120,13 +122,13 @@ class Project:
         Until the tables have enough of those, its twin is scored on the held-out window.
         """
         from twotower.evaluation.comparison import compare
-        from twotower.pipeline.steps import validate
         from twotower_core.data.clock import to_micros
         from twotower_core.data.market import Market
+        from twotower_features.export import read_export
         from twotower_training.evaluation.splitting import held_out
 
         number = self._version(version)
-        market = Market(self.spec, validate.read(self.spec, self.settings, self.frames).dataset)
+        market = Market(self.spec, read_export(self.spec, self.settings, self.frames).dataset)
         release = self.registry.load(number)
         if len(held_out(market, to_micros(release.trained_through))) < self.spec.gate.min_sessions:
             release = self.registry.load_scored(number)
@@ -144,54 +146,10 @@ class Project:
         """Delete what is stored of a user, and ignore their rows in the tables from now on."""
         from twotower.operations.erasure import erase
 
-        with self._lock:  # Not under a run's feet: erasing deletes its copy of the tables.
-            erase(self.spec, self.settings, user_id)
-
-    @property
-    def _lock(self) -> FileLock:
-        return FileLock(self.settings.state(self.spec) / "run.lock")
+        erase(self.spec, self.settings, user_id)
 
     def _version(self, name: str) -> str:
         number = name if name.isdecimal() else self.registry.resolve(name)
         if number is None:
             raise InputError(f"`{self.spec.name}` has no `{name}` yet. Train one: `twotower run`.")
         return number
-
-    def _perform(
-        self,
-        pipeline: str,
-        watcher: Watcher,
-        cutoff: datetime | None,
-        local: bool,
-        accept_changes: bool,
-    ) -> "Run":
-        from twotower.pipeline.runner import perform
-        from twotower.pipeline.runs import Run
-        from twotower_core.runtime.files import remove
-        from twotower_serving.index.milvus import lite
-
-        def step(progress: Progress) -> str:
-            run.progress = progress
-            if name in ("index", "reindex"):  # Held to the end, so that Milvus Lite starts once.
-                stack.enter_context(lite.connect(self.settings))
-            return perform(run, name)
-
-        def wait(progress: Progress) -> str:
-            lock.acquire()
-            return "another run of this spec has finished"
-
-        lock = self._lock
-        with ExitStack() as stack:
-            try:
-                lock.acquire(blocking=False)
-            except TimeoutError:
-                watcher("wait", wait)
-            stack.callback(lock.release)
-            run = Run.start(
-                self.spec, pipeline, cutoff=cutoff, local=local, accept_changes=accept_changes
-            )
-            run.frames = self.frames
-            stack.callback(remove, run.work)
-            for name in PIPELINES[pipeline]:
-                watcher(name, step)
-        return run

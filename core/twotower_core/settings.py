@@ -1,49 +1,41 @@
 """Where state lives, and which real services stand in for the embedded ones."""
 
-import os
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
+
+from pydantic import Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from twotower_core.spec import Spec
 
+Secret = Annotated[str | None, Field(repr=False)]
 
-@dataclass(frozen=True)
-class Settings:
-    """A service left as None is embedded in `home`. Addresses may hold secrets: never print one."""
 
-    home: Path
-    mlflow_uri: str | None = field(default=None, repr=False)
-    ray_address: str | None = field(default=None, repr=False)
-    milvus_uri: str | None = field(default=None, repr=False)
-    milvus_token: str | None = field(default=None, repr=False)
-    milvus_bucket: str | None = field(default=None, repr=False)
-    redis_url: str | None = field(default=None, repr=False)
-    feast_registry: str | None = field(default=None, repr=False)
-    airflow_database: str | None = field(default=None, repr=False)
-    storage_uri: str | None = field(default=None, repr=False)
-    api_key: str | None = field(default=None, repr=False)
+class Settings(BaseSettings):
+    """The environment's `TWOTOWER_*` variables. A service left as None is embedded in `home`."""
+
+    model_config = SettingsConfigDict(
+        frozen=True, env_prefix="TWOTOWER_", env_ignore_empty=True, validate_by_name=True
+    )
+
+    home: Path = Path(".twotower")
+    mlflow_uri: Secret = Field(default=None, validation_alias="MLFLOW_TRACKING_URI")
+    ray_address: Secret = Field(default=None, validation_alias="RAY_ADDRESS")
+    milvus_uri: Secret = None
+    milvus_token: Secret = None
+    milvus_bucket: Secret = None
+    redis_url: Secret = None
+    feast_registry: Secret = None
+    airflow_database: Secret = None
+    storage_uri: Secret = None
+    api_key: Secret = None
 
     @classmethod
     def from_environment(cls, spec: Spec) -> Self:
-        def variable(name: str) -> str | None:
-            return os.environ.get(name) or None
-
-        return cls(
-            home=Path(variable("TWOTOWER_HOME") or spec.folder / ".twotower")
-            .expanduser()
-            .resolve(),
-            mlflow_uri=variable("MLFLOW_TRACKING_URI"),
-            ray_address=variable("RAY_ADDRESS"),
-            milvus_uri=variable("TWOTOWER_MILVUS_URI"),
-            milvus_token=variable("TWOTOWER_MILVUS_TOKEN"),
-            milvus_bucket=variable("TWOTOWER_MILVUS_BUCKET"),
-            redis_url=variable("TWOTOWER_REDIS_URL"),
-            feast_registry=variable("TWOTOWER_FEAST_REGISTRY"),
-            airflow_database=variable("TWOTOWER_AIRFLOW_DATABASE"),
-            storage_uri=variable("TWOTOWER_STORAGE_URI"),
-            api_key=variable("TWOTOWER_API_KEY"),
-        )
+        """The settings for a spec, whose home is beside it unless `TWOTOWER_HOME` is set."""
+        settings = cls()
+        home = settings.home if "home" in settings.model_fields_set else spec.folder / settings.home
+        return settings.model_copy(update={"home": home.expanduser().resolve()})
 
     def folder(self, *parts: str) -> Path:
         """A folder in the home, made if need be. Only its owner can enter a home that we make."""

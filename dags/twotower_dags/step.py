@@ -7,7 +7,7 @@ from typing import Any
 from airflow.sdk import BaseOperator, BaseOperatorLink, Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTerminated
 
-from twotower.pipeline.pipelines import run_step
+from twotower.pipeline.pipelines import Step
 from twotower_core.errors import InputError, RefusedError
 
 
@@ -15,10 +15,10 @@ class MLflowLink(BaseOperatorLink):
     name = "MLflow run"
 
     def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
-        return operator.link if isinstance(operator, Step) else ""
+        return operator.link if isinstance(operator, StepOperator) else ""
 
 
-class Step(BaseOperator):
+class StepOperator(BaseOperator):
     """Runs the step that has this task's id, and returns its summary."""
 
     operator_extra_links = (MLflowLink(),)
@@ -32,13 +32,15 @@ class Step(BaseOperator):
         self.running = False
 
     def execute(self, context: Context) -> str:
+        from twotower.pipeline.runner import run_step  # Parsing a DAG should not wait for it.
+
         self.running = True
         try:
-            result = run_step(
+            summary, record = run_step(
                 Path(self.spec_path),
                 self.pipeline,
                 context["run_id"],
-                self.task_id,
+                Step[self.task_id],
                 cutoff=cutoff_of(context),
                 local=context["params"].get("local", False),
                 accept_changes=context["params"]["accept_changes"],
@@ -49,11 +51,11 @@ class Step(BaseOperator):
             raise AirflowFailException(str(error)) from None
         finally:
             self.running = False
-        if result.mlflow_run and self.mlflow_ui:
-            experiment, run = result.mlflow_run
+        if record.mlflow_run and self.mlflow_ui:
+            experiment, run = record.mlflow_run
             self.link = f"{self.mlflow_ui}/#/experiments/{experiment}/runs/{run}"
-        self.log.info("%s", result.summary)
-        return result.summary
+        self.log.info("%s", summary)
+        return summary
 
     def on_kill(self) -> None:
         """Unwind the step, which ends its Ray job. By itself Airflow would let it run on."""

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 from airflow.sdk import DAG, Asset, AssetOrTimeSchedule, CronTriggerTimetable, Param, chain, task
 from airflow.sdk.exceptions import AirflowFailException
 
-from twotower.pipeline.pipelines import ABOUT, PIPELINES
+from twotower.pipeline.pipelines import PIPELINES
 from twotower_core.errors import InputError
 from twotower_core.spec import Spec
-from twotower_dags.step import Step
+from twotower_dags.step import StepOperator
 
 PURPOSE = {
     "features": "Validate new data and bring Feast's features up to date.",
@@ -58,7 +58,7 @@ def _dag(spec: Spec, path: Path, pipeline: str, mlflow_ui: str) -> DAG:
     with DAG(
         f"{spec.name}_{pipeline}",
         description=PURPOSE[pipeline],
-        doc_md="\n".join([PURPOSE[pipeline], "", *(f"1. `{s}`: {ABOUT[s]}" for s in steps)]),
+        doc_md="\n".join([PURPOSE[pipeline], "", *(f"1. `{s.name}`: {s.value}" for s in steps)]),
         schedule=schedule,
         catchup=False,
         max_active_runs=1,
@@ -66,15 +66,15 @@ def _dag(spec: Spec, path: Path, pipeline: str, mlflow_ui: str) -> DAG:
         tags={"twotower", spec.name},
     ) as dag:
         tasks = {
-            step: Step(
-                task_id=step,
-                doc_md=ABOUT[step],
+            step.name: StepOperator(
+                task_id=step.name,
+                doc_md=step.value,
                 spec_path=str(path),
                 pipeline=pipeline,
                 mlflow_ui=mlflow_ui,
                 retries=2,
                 retry_delay=timedelta(minutes=1),
-                execution_timeout=timedelta(hours=12 if step == "train" else 2),
+                execution_timeout=timedelta(hours=12 if step.name == "train" else 2),
                 max_active_tis_per_dag=1,  # A backfill does not heed `max_active_runs`.
             )
             for step in steps

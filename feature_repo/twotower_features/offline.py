@@ -15,6 +15,7 @@ import polars as pl
 
 from twotower_core.data.clock import to_datetime, to_micros
 from twotower_core.data.dataset import TIME
+from twotower_core.runtime.files import atomic, remove, remove_drafts
 from twotower_features.views import CREATED_TIME, DIGEST, EVENT_TIME, View, offline_path
 
 
@@ -94,7 +95,8 @@ class OfflineTable:
                 file.unlink()
 
     def erase(self, entity: str) -> None:
-        self._draft.unlink(missing_ok=True)
+        remove_drafts(self._folder)
+        remove(self._folder.with_suffix(".draft"))  # Where format 1 left its drafts.
         theirs = pl.col(self.view.key) == entity
         for file in self._files():
             if _scan([file]).select(theirs.any()).collect().item():
@@ -103,11 +105,6 @@ class OfflineTable:
     @property
     def _folder(self) -> Path:
         return self.repo / offline_path(self.view)
-
-    @property
-    def _draft(self) -> Path:
-        """Outside the folder, where Feast would try to read it."""
-        return self._folder.with_suffix(".draft")
 
     @property
     def _identity(self) -> dict[str, pl.DataType]:
@@ -136,9 +133,8 @@ class OfflineTable:
         return narrow.filter(narrow[self.view.key].is_last_distinct())
 
     def _save(self, rows: pl.LazyFrame, file: Path) -> None:
-        rows.sink_parquet(self._draft, compression="lz4", sync_on_close="data", mkdir=True)
-        self._folder.mkdir(exist_ok=True)
-        self._draft.replace(file)
+        with atomic(file) as draft:
+            rows.sink_parquet(draft, compression="lz4", sync_on_close="data")
 
 
 def _created(file: Path) -> int:

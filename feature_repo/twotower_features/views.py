@@ -7,10 +7,11 @@ from pathlib import Path
 
 import polars as pl
 
-from twotower_core.data.dataset import FEATURE_TYPES, ITEMS
+from twotower_core.data.dataset import ITEMS
+from twotower_core.data.feature_kinds import KINDS
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_core.spec.tables import FeatureKind
+from twotower_core.spec.signature import KindName, Signature
 
 OWNER = "twotower"  # Of our objects in the registry.
 
@@ -74,22 +75,29 @@ USER_EMBEDDING = View("user_embedding", USER_ID, "The query tower's vector.", _E
 ITEM_EMBEDDING = View("item_embedding", ITEM_ID, "The item tower's vector.", _EMBEDDING)
 
 
-def user_profile(spec: Spec) -> View:
-    return View(USER_PROFILE, USER_ID, "The spec's user features.", _typed(spec.user_features))
+def user_profile(signature: Signature) -> View:
+    return View(
+        USER_PROFILE, USER_ID, "The spec's user features.", _typed(signature.users.feature_columns)
+    )
 
 
-def item_attributes(spec: Spec) -> View:
-    return View("item_attributes", ITEM_ID, "The spec's item features.", _typed(spec.item_features))
+def item_attributes(signature: Signature) -> View:
+    return View(
+        "item_attributes",
+        ITEM_ID,
+        "The spec's item features.",
+        _typed(signature.items.feature_columns),
+    )
 
 
 def all_views(spec: Spec) -> list[View]:
     """Every view that may hold data. One that the spec gives no features is not registered."""
     return [
         USER_HISTORY,
-        user_profile(spec),
+        user_profile(spec.signature),
         USER_EMBEDDING,
         ITEM_LISTING,
-        item_attributes(spec),
+        item_attributes(spec.signature),
         ITEM_POPULARITY,
         ITEM_EMBEDDING,
     ]
@@ -111,5 +119,5 @@ def offline_path(view: View) -> Path:
     return Path("offline", view.name)
 
 
-def _typed(columns: Mapping[str, FeatureKind]) -> dict[str, pl.DataType]:
-    return {feature_name(column): FEATURE_TYPES[kind] for column, kind in columns.items()}
+def _typed(columns: Mapping[str, KindName]) -> dict[str, pl.DataType]:
+    return {feature_name(column): KINDS[kind].dtype for column, kind in columns.items()}

@@ -10,7 +10,9 @@ from twotower_core.data.catalogue import Catalogue
 from twotower_core.errors import TwotowerError
 from twotower_core.model.popularity import COUNTS, Popularity
 from twotower_core.model.score import score
-from twotower_core.release import FORMAT, Release, no_history
+from twotower_core.release import Release
+from twotower_core.release_manifest import FORMAT
+from twotower_core.spec.signature import Signature
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +22,7 @@ def popularity(market):
 
 def embedded(release, market, popularity, rows):
     items, sessions = release.embed_items(market.catalogue, popularity), market.sessions.take(rows)
-    history = sessions.history(market.log, release.spec.model.history)
+    history = sessions.history(market.log, release.signature.model.history)
     return items, release.embed_queries(market.catalogue, items, sessions.requests, history)
 
 
@@ -58,6 +60,24 @@ def test_a_damaged_release_is_refused(release, tmp_path, name):
         Release.load(tmp_path / "release")
 
 
+def test_a_release_holds_its_signature_and_no_other_key_of_the_spec(release, market, tmp_path):
+    release.save(tmp_path / "release")
+    stored = json.loads((tmp_path / "release/release.json").read_text())["signature"]
+    assert set(stored) == {"timezone", "model", "events", "items", "users"}
+    assert stored["items"]["features"]["price"] == "number"
+
+    later = market.spec.model_dump() | {"schedule": {"new key": 1}}
+    later["events"]["new key"] = 1
+    assert Signature.of(later) == Release.load(tmp_path / "release").signature
+
+
+def test_a_vocabulary_of_format_1_keeps_its_rows_under_normalized_values(release):
+    stored = {"item.cuisine": pl.Series(["3", "3.0", "4.0", "e\u0301"])}
+    vocabulary = replace(release.vocabulary, known=stored).renormalized()
+    encoded = vocabulary.encode({"item.cuisine": pl.Series(["4", "\xe9", "3"])}, 3)
+    assert encoded.tokens.tolist() == [2, 3, 0]
+
+
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "release.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(TwotowerError, match="Upgrade twotower"):
@@ -85,7 +105,7 @@ def test_a_user_with_no_events_is_embedded_from_the_request(release, market, pop
     requests = replace(market.sessions.requests.take(np.array([5, 5, 5])), columns={})
     requests.lat[2] = requests.lon[2] = np.nan
     requests.time[1] += 6 * 3600 * 10**6
-    queries = release.embed_queries(market.catalogue, items, requests, no_history(3))
+    queries = release.embed_queries(market.catalogue, items, requests, History.empty(3))
     assert np.isfinite(queries.vectors).all()
     assert len(np.unique(release.exported(queries.vectors), axis=0)) == 3
 

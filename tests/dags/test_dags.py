@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from twotower.pipeline.pipelines import PIPELINES, StepResult
+from twotower.pipeline.pipelines import PIPELINES
 from twotower_core.errors import InputError, RefusedError, TwotowerError
 
 pytestmark = pytest.mark.slow
@@ -110,7 +110,7 @@ def test_a_bad_spec_is_explained_and_hides_no_other(dags):
 def test_a_step_gets_its_cutoff_and_links_to_mlflow(dags, given, cutoff):
     task = dags["eats_retrain"].get_task("register")
     with mock.patch(
-        "twotower_dags.step.run_step", return_value=StepResult("", ("1", "abc"))
+        "twotower.pipeline.runner.run_step", return_value=("", mock.Mock(mlflow_run=("1", "abc")))
     ) as run:
         task.execute(given)
     assert run.call_args.kwargs["cutoff"] == cutoff
@@ -123,7 +123,7 @@ def test_only_a_failure_that_may_pass_is_retried(dags, kind):
 
     given, final = context(), kind is not TwotowerError
     with (
-        mock.patch("twotower_dags.step.run_step", side_effect=kind("The reason.")),
+        mock.patch("twotower.pipeline.runner.run_step", side_effect=kind("The reason.")),
         pytest.raises(AirflowFailException if final else TwotowerError, match="The reason"),
     ):
         dags["eats_retrain"].get_task("gate").execute(given)

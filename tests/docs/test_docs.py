@@ -12,8 +12,8 @@ import yaml
 from tests.services import ROOT
 from twotower.cli.app import app
 from twotower_core.spec import Spec
-from twotower_core.spec.section import Section
 from twotower_core.spec.tables import Source, Table
+from twotower_core.strict import StrictModel
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -47,7 +47,7 @@ def keys_of(section, prefix="", inherited=()):
         if field.description:
             yield key, field
         for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
+            if isinstance(kind, type) and issubclass(kind, StrictModel):
                 base = Table if issubclass(kind, Table) else Source
                 shared = base.model_fields if issubclass(kind, Source) else ()
                 yield from keys_of(kind, f"{key}.", shared)

@@ -73,7 +73,7 @@ class Shop:
 
     def read(self, users, time=LATE, **options):
         times = np.full(len(users), to_micros(at(time)))
-        return self.store.read(users, times, self.catalogue, self.spec, **options)
+        return self.store.read(users, times, self.catalogue, self.spec.signature, **options)
 
     @cached_property
     def catalogue(self):
@@ -99,7 +99,7 @@ class Shop:
 @pytest.fixture(params=["sqlite", pytest.param("redis", marks=pytest.mark.slow)])
 def settings(request, tmp_path):
     url = request.getfixturevalue("redis_url") if request.param == "redis" else None
-    return Settings(tmp_path / "home", redis_url=url)
+    return Settings(home=tmp_path / "home", redis_url=url)
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ def test_training_offline_and_online_agree_at_the_cutoff(market, settings):
 
 
 def test_an_offline_lookup_never_sees_its_own_time_or_later(tmp_path):
-    shop = Shop(Settings(tmp_path))
+    shop = Shop(Settings(home=tmp_path))
     shop.materialize([("ann", "f", 2)], 10)
     shop.materialize(ORDERS, 10)
     shop.materialize(ORDERS, 20)
@@ -106,7 +106,7 @@ def test_an_offline_lookup_never_sees_its_own_time_or_later(tmp_path):
 def test_lookups_keep_the_labels_and_agree_with_feasts_own_file_store(tmp_path):
     from feast import FeatureStore, RepoConfig
 
-    shop = Shop(Settings(tmp_path))
+    shop = Shop(Settings(home=tmp_path))
     shop.materialize(ORDERS, 10)
     shop.materialize(ORDERS, 20)
     times = [at(seconds).replace(tzinfo=None) for seconds in (20, 10, 15, 20, 20)]
@@ -164,8 +164,8 @@ def test_embeddings_carry_their_release_and_time(settings):
 
 
 def test_the_command_line_works_on_a_moved_home_and_apply_destroys_nothing(tmp_path):
-    Shop(Settings(tmp_path / "old")).materialize(ORDERS, 20)
-    shop = Shop(Settings(shutil.move(tmp_path / "old", tmp_path / "new [home] #1")))
+    Shop(Settings(home=tmp_path / "old")).materialize(ORDERS, 20)
+    shop = Shop(Settings(home=shutil.move(tmp_path / "old", tmp_path / "new [home] #1")))
 
     def run(*arguments):
         command = [Path(sys.executable).with_name("feast"), "-c", shop.repo, *arguments]
@@ -180,7 +180,7 @@ def test_the_command_line_works_on_a_moved_home_and_apply_destroys_nothing(tmp_p
 
 
 def test_a_damaged_registry_is_written_again(tmp_path):
-    shop = Shop(Settings(tmp_path))
+    shop = Shop(Settings(home=tmp_path))
     shop.materialize(ORDERS, 20)
     (shop.repo / "registry.db").write_bytes((shop.repo / "registry.db").read_bytes()[:100])
     shop.materialize(ORDERS, 30)
@@ -190,7 +190,7 @@ def test_a_damaged_registry_is_written_again(tmp_path):
 def test_a_password_reaches_feast_and_no_other_reader(tmp_path):
     port, password = free_port(), "1,$HOME=@ #'"
     url = f"redis://:{quote(password, safe='')}@127.0.0.1:{port}/3"
-    shop = Shop(Settings(tmp_path / "home", redis_url=url))
+    shop = Shop(Settings(home=tmp_path / "home", redis_url=url))
     with redis_server(tmp_path, port, "--requirepass", password):
         shop.materialize(ORDERS)
         assert online(shop.repo, LISTS[:1], user_id="bob") == {"item_ids": ["c"]}
@@ -200,7 +200,7 @@ def test_a_password_reaches_feast_and_no_other_reader(tmp_path):
 
 
 def test_the_registry_can_be_a_sql_database(tmp_path):
-    settings = replace(Settings(tmp_path), feast_registry=f"sqlite:///{tmp_path}/shared.db")
+    settings = replace(Settings(home=tmp_path), feast_registry=f"sqlite:///{tmp_path}/shared.db")
     shop = Shop(settings, shop_spec({"plan": "category"}))
     shop.materialize(ORDERS, 10, users={"id": ["ann"], "user.plan": ["gold"]})
     assert online(shop.repo, ["user_profile:plan"], user_id="ann") == {"plan": "gold"}
@@ -211,11 +211,11 @@ def test_the_registry_can_be_a_sql_database(tmp_path):
 
 
 def test_serving_and_an_hourly_update_do_without_importing_feast(tmp_path):
-    Shop(Settings(tmp_path)).materialize(ORDERS, 10)
+    Shop(Settings(home=tmp_path)).materialize(ORDERS, 10)
     script = f"""
 import sys
 from tests.features.shop import *
-shop = Shop(Settings(Path({str(tmp_path)!r})))
+shop = Shop(Settings(home=Path({str(tmp_path)!r})))
 print(shop.materialize({ORDERS}, 20).users, len(shop.history("ann")), "feast" in sys.modules)
 """
     root = ROOT
@@ -228,7 +228,7 @@ def test_the_manual_lists_every_feature_and_its_example_runs(market, tmp_path, m
     assert [name for name in names if f"`{name}`" not in page] == []
 
     monkeypatch.chdir(tmp_path)
-    materialize(market, Settings(tmp_path / ".twotower"), to_datetime(market.end))
+    materialize(market, Settings(home=tmp_path / ".twotower"), to_datetime(market.end))
     found = {}
     exec(page.partition("```python")[2].partition("```")[0], found)
     count = (market.dataset.events["user"] == "u002").sum()

@@ -34,11 +34,12 @@ def eventually(check, seconds=120):
 
 def register(home, release, damage=lambda folder: None):
     """Add a version to the registry, with no index. Returns its number."""
-    folder = home.path.parent / uuid.uuid4().hex / "release"
+    model = home.path.parent / uuid.uuid4().hex
+    folder = model / "artifacts" / "release"
     release.save(folder)
     damage(folder)
     registry = Registry(home.spec, home.settings)
-    return registry.register(folder.parent.name, folder, folder, folder, {}).number
+    return registry.register(model.name, model, folder, {}).number
 
 
 def milvus_owners(settings):

@@ -1,4 +1,6 @@
+import json
 from datetime import timedelta
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -54,3 +56,40 @@ def test_what_it_cannot_embed_is_refused(model):
         model.predict({"item_id": ["unknown"]})
     with pytest.raises(InputError, match="by their history"):
         model.predict({"user_id": ["u001"]})
+    with pytest.raises(InputError, match=r"no input `item_idz`. Did you mean `item_id"):
+        model.predict({"item_idz": ["s001"]})
+    with pytest.raises(InputError, match="items, which have no `lat`"):
+        model.predict({"item_id": ["s001"], "lat": [40.7]})
+    with pytest.raises(InputError, match="Request 2: `lat`"):
+        model.predict({"lat": [40.7, 140.7], "lon": [-74, -74]})
+
+
+def test_places_alone_are_enough_for_queries(model, live):
+    vectors = model.predict({"lat": [40.7, 40.7], "lon": [-74, -74], "time": [END, END]})
+    assert vectors.shape == (2, live.spec.model.dimensions)
+    assert vectors[0] == pytest.approx(vectors[1])
+    assert model.predict({"lat": [40.7, 40.7], "lon": [-74, -74]}).shape == vectors.shape
+
+
+def test_it_states_its_columns_and_its_requirements(model, live):
+    inputs, outputs = model.metadata.get_input_schema(), model.metadata.get_output_schema()
+    assert {"item_id", "item_ids", "lat", "platform", "plan"} <= set(inputs.optional_input_names())
+    assert outputs.inputs[0].shape == (-1, live.spec.model.dimensions)
+    (requirements,) = live.settings.home.rglob("requirements.txt")
+    assert f"twotower=={version('twotower')}" in requirements.read_text().split()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"inputs": [{"item_ids": ["s001"], "time": "2025-06-01T00:00:00Z"}]},
+        {"inputs": {"item_ids": [["s001"]], "time": ["2025-06-01T00:00:00Z"]}},
+    ],
+)
+def test_mlflows_scoring_server_gives_the_same_vector(model, body):
+    from mlflow.pyfunc.scoring_server import invocations
+
+    schema = model.metadata.get_input_schema()
+    reply = invocations(json.dumps(body), "application/json", model, schema)
+    expected = model.predict({"item_ids": [["s001"]], "time": [END]})
+    np.testing.assert_allclose(json.loads(reply.response)["predictions"], expected, atol=1e-6)

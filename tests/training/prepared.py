@@ -1,7 +1,7 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from twotower_core.model.towers import Ablation
+from twotower_core.release_manifest import Ablation
 from twotower_training.batches import BatchPlan
 from twotower_training.examples import Examples, prepare
 

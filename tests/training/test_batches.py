@@ -11,7 +11,7 @@ from tests.training.prepared import examples_of, whole_period
 from tests.worlds import allowed, items_frame, worlds
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.market import Market
-from twotower_core.model.towers import Ablation
+from twotower_core.release_manifest import Ablation
 from twotower_core.spec import Spec
 from twotower_training.batches import MASKED, NEW_WEIGHT, build, planned
 

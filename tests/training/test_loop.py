@@ -11,11 +11,12 @@ from tests.services import ROOT
 from tests.training.evaluation.markets import day, market_of
 from twotower_core.data.clock import to_micros
 from twotower_core.data.dataset import Dataset
+from twotower_core.data.history import History
 from twotower_core.data.market import Market
 from twotower_core.model.popularity import Popularity
-from twotower_core.model.towers import Ablation, Towers
+from twotower_core.model.towers import Towers
 from twotower_core.model.vocabulary import ITEM_ID
-from twotower_core.release import no_history
+from twotower_core.release_manifest import Ablation
 from twotower_core.spec import Spec
 from twotower_core.spec.learning import Model
 from twotower_training import loop
@@ -49,7 +50,7 @@ def searches(count=96, items=ITEMS, **sections):
 def top_dishes(release, market, **columns):
     requests = replace(market.sessions.requests.take(np.arange(4)), columns=columns)
     items = release.embed_items(market.catalogue, Popularity.of(market, market.end))
-    queries = release.embed_queries(market.catalogue, items, requests, no_history(4))
+    queries = release.embed_queries(market.catalogue, items, requests, History.empty(4))
     return market.catalogue.ids.gather((queries.vectors @ items.vectors.T).argmax(1)).to_list()
 
 

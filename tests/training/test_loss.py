@@ -12,8 +12,8 @@ from tests.training.evaluation.markets import day, market_of
 from tests.training.prepared import examples_of, whole_period
 from twotower_core.model.popularity import Popularity
 from twotower_core.model.score import score
-from twotower_core.model.towers import Ablation
 from twotower_core.reach import reach
+from twotower_core.release_manifest import Ablation
 from twotower_training import batches
 from twotower_training.logq import Sampler
 from twotower_training.loss import forward, softmax_loss
@@ -64,7 +64,7 @@ def test_training_scores_as_serving_does(market, release):
     model, sessions = examples.start, market.sessions.take(draw.rows)
     popularity = Popularity.of(market, examples.timeline.times[period])
     items = model.embed_items(market.catalogue, popularity)
-    history = sessions.history(market.log, model.spec.model.history)
+    history = sessions.history(market.log, model.signature.model.history)
     queries = model.embed_queries(market.catalogue, items, sessions.requests, history)
     near = reach(market.catalogue, sessions.requests, batch.columns)
     served = score(

@@ -94,13 +94,13 @@ def build(
     correction = np.where(near.mask, shift, np.float32(MASKED))
     correction[session, column] = 0
 
-    history = sessions.history(log, start.spec.model.history if start.ablation.history else 0)
+    history = sessions.history(log, start.signature.model.history if start.ablation.history else 0)
     sampling = None if dropout is None else HistorySampling(columns, dropout, random)
     habits = HistoryFeatures.of(
         catalogue, requests, examples.timeline.minute[plan.rows], history, sampling
     )
 
-    weight = log.weight[events] / (max(start.spec.events.weights.values()) or 1)
+    weight = log.weight[events] / (max(start.signature.events.weights.values()) or 1)
     weight /= np.bincount(session)[session]
     pairs = owners_of(habits.offsets) * len(catalogue) + habits.rows
     chosen = session * len(catalogue) + columns[column]

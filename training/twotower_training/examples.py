@@ -26,10 +26,12 @@ from twotower_core.errors import InputError
 from twotower_core.geo.cells import spatial_order
 from twotower_core.model.history_features import local_minute
 from twotower_core.model.popularity import HALF_LIVES_DAYS, Popularity
-from twotower_core.model.towers import Ablation, Towers
+from twotower_core.model.towers import Towers
 from twotower_core.model.vocabulary import ITEM_ID, USER_ID, Encoded, Vocabulary
 from twotower_core.release import Release, item_columns
+from twotower_core.release_manifest import Ablation
 from twotower_core.runtime.files import atomic
+from twotower_core.spec.learning import Training
 
 PERIODS = 14  # Before the split. The last is the slice that decides when to stop.
 LATER_PERIODS = 2
@@ -55,6 +57,7 @@ class Timeline:
 @dataclass(frozen=True)
 class Examples:
     start: Release  # Untrained, or warm.
+    settings: Training
     catalogue: Catalogue
     log: EventLog
     sessions: Sessions
@@ -73,7 +76,8 @@ class Examples:
         items = pl.read_parquet(folder / "items.parquet", glob=False)
         return cls(
             start=start,
-            catalogue=Catalogue.of(items, start.spec.timezone),
+            settings=Training.model_validate_json((folder / "training.json").read_bytes()),
+            catalogue=Catalogue.of(items, start.signature.timezone),
             log=EventLog(user_ids=pl.Series(dtype=pl.String), **read("log")),
             sessions=Sessions(Requests(**read("requests"), columns={}), **read("sessions")),
             items=Encoded(**read("items")),
@@ -103,21 +107,29 @@ def prepare(
             "There is too little data to train on: under two sessions before the split."
         )
 
-    if warm_start and (warm_start.spec.model, warm_start.ablation) != (market.spec.model, ablation):
+    if warm_start and (warm_start.signature.model, warm_start.ablation) != (
+        market.spec.model,
+        ablation,
+    ):
         warm_start = None
     columns = dict(sessions.requests.columns)
     if not ablation.history:
         columns[USER_ID] = market.log.user_ids.gather(sessions.user)
     seen = {name: column[:before] for name, column in columns.items()}
     vocabulary = Vocabulary.fit(
-        market.spec, item_columns(catalogue) | seen, warm_start.vocabulary if warm_start else None
+        market.spec.signature,
+        item_columns(catalogue) | seen,
+        warm_start.vocabulary if warm_start else None,
     )
     contexts, context = _distinct(columns, len(sessions))
     timeline = _timeline(market, sessions.requests, split, vocabulary, ablation)
 
     with atomic(folder) as draft:
         draft.mkdir()
-        _start(vocabulary, ablation, timeline, split, warm_start).save(draft / "start")
+        settings = market.spec.training
+        start = _start(vocabulary, ablation, timeline, split, settings.seed, warm_start)
+        start.save(draft / "start")
+        (draft / "training.json").write_text(settings.model_dump_json())
         catalogue.items.write_parquet(draft / "items.parquet")
         np.save(draft / "context.npy", context)
         parts = {
@@ -178,12 +190,16 @@ def _timeline(
 
 
 def _start(
-    vocabulary: Vocabulary, ablation: Ablation, timeline: Timeline, split: int, warm: Release | None
+    vocabulary: Vocabulary,
+    ablation: Ablation,
+    timeline: Timeline,
+    split: int,
+    seed: int,
+    warm: Release | None,
 ) -> Release:
-    spec = vocabulary.spec
     with torch.random.fork_rng([]):
-        torch.manual_seed(spec.training.seed)
-        towers = Towers(spec.model, ablation, vocabulary.rows, vocabulary.width)
+        torch.manual_seed(seed)
+        towers = Towers(vocabulary.signature.model, ablation, vocabulary.rows, vocabulary.width)
     towers.table[np.flatnonzero(timeline.first_chosen >= split)] = 0
     towers.table[: len(timeline.first_chosen)] *= ID_LENGTH
     if warm:

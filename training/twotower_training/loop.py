@@ -20,8 +20,8 @@ from torch import Tensor
 
 from twotower_core.data.clock import to_micros
 from twotower_core.data.market import Market
-from twotower_core.model.towers import Ablation
 from twotower_core.release import Release
+from twotower_core.release_manifest import Ablation
 from twotower_core.runtime.files import remove, write_text
 from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.runtime.threads import one_thread
@@ -147,7 +147,7 @@ def _first_period(examples: Examples) -> int:
     """Skip what a warm start already knows, and the oldest part of a very long log."""
     timeline, start = examples.timeline, examples.start
     known = timeline.times.searchsorted(to_micros(start.trained_through), side="right") - 1
-    oldest = timeline.starts[timeline.split] - start.spec.training.sessions
+    oldest = timeline.starts[timeline.split] - examples.settings.sessions
     return max(int(known), int(timeline.starts.searchsorted(oldest)))
 
 

@@ -29,7 +29,7 @@ class Trainer:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.towers = deepcopy(examples.start.towers).to(self.device)
         self.optimizer = Optimizer(self.towers)
-        self.seed = examples.start.spec.training.seed
+        self.seed = examples.settings.seed
         sessions = examples.timeline.starts[examples.timeline.split]
         self.batch_size = int(np.clip(sessions // STEPS_WANTED, *BATCH_SIZES))
         self.sessions_seen = 0

@@ -55,14 +55,14 @@ def init(
 
 def check(spec: SpecPath, json: Json = False) -> None:
     """Read and validate the tables."""
-    from twotower.pipeline.steps.validate import describe
+    from twotower_features.export import set_aside_file
 
     project = twotower.Project(spec)
     data = project.check()
     if json:
         print(data.model_dump_json())
     else:
-        out.print(describe(data, project.spec, project.settings))
+        out.print(data.describe(set_aside_file(project.spec, project.settings)))
         out.print("The tables are valid.", style="bold green")
 
 

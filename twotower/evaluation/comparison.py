@@ -8,8 +8,8 @@ import polars as pl
 from twotower.evaluation.current_feed import read_feeds
 from twotower_core.data.market import Market
 from twotower_core.errors import InputError
-from twotower_core.model.towers import Ablation
 from twotower_core.release import Release
+from twotower_core.release_manifest import Ablation
 from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.runtime.threads import one_thread
 from twotower_training.evaluation.baselines.deepmf import DeepMF

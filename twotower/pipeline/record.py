@@ -1,14 +1,19 @@
 """All that a run has found so far. Each step adds its part, and the report shows the whole."""
 
 from datetime import datetime
+from typing import TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from twotower.pipeline.gate.verdict import Verdict
+from twotower.pipeline.results import StepResult
+from twotower_core.errors import TwotowerError
 from twotower_features.ingest.reader import DataSummary
 from twotower_features.validation.checks import Validation
 from twotower_training.evaluation.results import Evaluation
 from twotower_training.record import TrainingRecord
+
+AnyResult = TypeVar("AnyResult", bound=StepResult)
 
 
 class RunRecord(BaseModel):
@@ -20,15 +25,30 @@ class RunRecord(BaseModel):
     local: bool = False
     accept_changes: bool = False
 
+    # The fields of the steps' results.
     data: DataSummary | None = None
     validation: Validation | None = None
-    champion: str | None = None  # The version that was live when training began.
-    compared: bool = False  # Whether enough sessions were new to the champion to score it too.
+    champion: str | None = None
+    compared: bool = False
     split: datetime | None = None
     training: TrainingRecord | None = None
-    evaluation: Evaluation | None = None  # Of "challenger" and, if compared, "champion".
+    evaluation: Evaluation | None = None
     version: str | None = None
-    mlflow_run: tuple[str, str] | None = None  # The experiment's id and the run's.
+    mlflow_run: tuple[str, str] | None = None
     snapshot: str | None = None
     verdict: Verdict | None = None
     seconds: dict[str, float] = {}  # For each finished step, in order.
+
+    def add(self, result: StepResult) -> None:
+        for name, value in result:
+            if name not in StepResult.model_fields:
+                setattr(self, name, value)
+
+    def result(self, kind: type[AnyResult]) -> AnyResult:
+        """What an earlier step returned."""
+        try:
+            return kind.model_validate(self, from_attributes=True)
+        except ValidationError:
+            raise TwotowerError(
+                f"Run {self.id} skipped a step. Repeat it from `validate`."
+            ) from None

@@ -1,37 +1,99 @@
-"""The pipelines' steps. Each takes the run, does its part, and returns a line saying what it did.
-
-The CLI, the Python API and the DAGs all come through `perform`.
-"""
+"""Running steps: a whole pipeline in this process, or one step for Airflow."""
 
 import time
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial
 from importlib import import_module
+from pathlib import Path
+from typing import Any, get_type_hints
 
-from twotower.pipeline.runs import Run
+from twotower.pipeline.pipelines import PIPELINES, Step
+from twotower.pipeline.record import RunRecord
+from twotower.pipeline.results import Judged, StepResult
+from twotower.pipeline.runs import Run, run_lock
 from twotower_core.errors import RefusedError
-
-# A step's module is imported when it is needed: an hourly task should not wait for PyTorch.
-_MODULES = {
-    "validate": "validate",
-    "materialize": "validate",
-    "train": "train",
-    "evaluate": "train",
-    "register": "register",
-    "index": "index",
-    "gate": "gate",
-    "promote": "index",
-    "reindex": "index",
-    "publish": "publish",
-    "tidy": "tidy",
-}
+from twotower_core.runtime.files import remove
+from twotower_core.runtime.locks import lock, try_lock
+from twotower_core.runtime.progress import Progress, Watcher, unwatched
+from twotower_core.settings import Settings
+from twotower_core.spec import Spec
 
 
-def perform(run: Run, step: str) -> str:
-    """Raises `RefusedError` from the gate, once the refusal is on record."""
-    started = time.perf_counter()
-    summary: str = getattr(import_module(f"twotower.pipeline.steps.{_MODULES[step]}"), step)(run)
-    run.record.seconds[step] = time.perf_counter() - started
+def run_pipeline(
+    spec: Spec,
+    pipeline: str,
+    frames: Mapping[str, Any],
+    watcher: Watcher,
+    *,
+    cutoff: datetime | None = None,
+    local: bool = False,
+    accept_changes: bool = False,
+) -> Run:
+    """Do every step of a pipeline, once any other run of the spec in this home has ended."""
+    turn = run_lock(spec, Settings.from_environment(spec))
+
+    def wait(progress: Progress) -> str:
+        lock(turn).close()
+        return "another run of this spec has finished"
+
+    while not (held := try_lock(turn)):
+        watcher("wait", wait)
+    with (
+        held,
+        Run.start(spec, pipeline, None, cutoff, local=local, accept_changes=accept_changes) as run,
+    ):
+        run.frames = frames
+        try:
+            for step in PIPELINES[pipeline]:
+                watcher(step.name, partial(_perform, run, step))
+        finally:
+            remove(run.work)
+    return run
+
+
+def run_step(
+    spec_path: Path,
+    pipeline: str,
+    run_id: str,
+    step: Step,
+    *,
+    cutoff: datetime | None,
+    local: bool = False,
+    accept_changes: bool = False,
+) -> tuple[str, RunRecord]:
+    """Do one step of a run whose earlier steps other processes did. Gives its summary and record.
+
+    A step can be repeated. A `cutoff` makes the run a backfill, which sees only earlier events.
+    """
+    spec = Spec.load(spec_path)
+    if step is PIPELINES[pipeline][0]:
+        run = Run.start(spec, pipeline, run_id, cutoff, local=local, accept_changes=accept_changes)
+    else:
+        run = Run.resume(spec, pipeline, run_id)
+    with run:
+        return _perform(run, step, unwatched), run.record
+
+
+def _perform(run: Run, step: Step, progress: Progress) -> str:
+    """Call a step with the earlier results that its parameters name, and record its own.
+
+    A refusal by the gate ends the run with a `RefusedError`, once it is on record.
+    """
+    started, run.progress = time.perf_counter(), progress
+    # It is imported only now: an hourly task should not wait for PyTorch.
+    module = import_module(f"twotower.pipeline.steps.{step.name}")
+    function: Callable[..., StepResult] = getattr(module, step.name)
+    inputs = {
+        name: kind
+        for name, kind in get_type_hints(function).items()
+        if name not in ("run", "return")
+    }
+    result = function(run, **{name: run.record.result(kind) for name, kind in inputs.items()})
+    run.record.add(result)
+    run.record.seconds[step.name] = time.perf_counter() - started
     run.save()
-    if step == "gate" and (verdict := run.record.verdict) and verdict.outcome == "refuse":
-        perform(run, "tidy")
-        raise RefusedError(f"{verdict.explanation}\nThe report is {run.report}")
-    return summary
+    if isinstance(result, Judged) and result.verdict.outcome == "refuse":
+        _perform(run, Step.tidy, progress)
+        raise RefusedError(f"{result.verdict.explanation}\nThe report is {run.report}")
+    return result.summary

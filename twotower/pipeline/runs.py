@@ -3,11 +3,12 @@
 import re
 import secrets
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from twotower.pipeline.record import RunRecord
 from twotower_core.data.clock import to_datetime
@@ -20,6 +21,11 @@ from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_serving.registry.versions import Registry
 
+if TYPE_CHECKING:
+    from twotower_core.release import Release
+    from twotower_serving.index.index import Index
+    from twotower_training.loop import TrainedModel
+
 RECORD = "record.json"
 WORK = "work"
 
@@ -28,18 +34,29 @@ def runs_folder(spec: Spec, settings: Settings) -> Path:
     return settings.folder("runs", spec.slug)
 
 
-def set_aside_file(spec: Spec, settings: Settings) -> Path:
-    """The rows that the last reading of the tables left out."""
-    return settings.state(spec) / "set-aside.csv"
+def run_lock(spec: Spec, settings: Settings) -> Path:
+    """The lock by which commands that change a spec's data take turns."""
+    return settings.state(spec) / "run.lock"
 
 
 @dataclass
 class Run:
+    """A run's record and folders, and what its steps share. Use it in a `with` block."""
+
     spec: Spec
     settings: Settings
     record: RunRecord
     frames: Mapping[str, Any] = field(default_factory=dict)  # In-memory tables, by spec path.
     progress: Progress = unwatched
+    _releases: dict[str, "Release"] = field(default_factory=dict)
+    _indexes: dict[tuple[str, str], "Index"] = field(default_factory=dict)
+    _resources: ExitStack = field(default_factory=ExitStack)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
 
     @classmethod
     def start(
@@ -119,6 +136,37 @@ class Run:
     @cached_property
     def registry(self) -> Registry:
         return Registry(self.spec, self.settings)
+
+    @cached_property
+    def model(self) -> "TrainedModel":
+        """What the step `train` made."""
+        from twotower_training.loop import TrainedModel
+
+        return TrainedModel.load(self.work / "trained")
+
+    def release(self, version: str) -> "Release":
+        """A registered release, opened once in a run."""
+        if version not in self._releases:
+            self._releases[version] = self.registry.load(version)
+        return self._releases[version]
+
+    def index(self, version: str, snapshot: str) -> "Index":
+        """A version applied to a snapshot, built unless it is already there."""
+        from twotower_serving.index.index import build_index
+        from twotower_serving.index.milvus import lite
+        from twotower_serving.index.snapshots import Snapshot
+
+        if (version, snapshot) not in self._indexes:
+            self._resources.enter_context(lite.connect(self.settings))  # So that it starts once.
+            opened = Snapshot.open(self.spec, self.settings, snapshot)
+            self._indexes[version, snapshot] = build_index(
+                self.spec, self.settings, version, self.release(version), opened, self.progress
+            )
+        return self._indexes[version, snapshot]
+
+    def outcomes_file(self, method: str) -> Path:
+        """Where the step `evaluate` leaves a method's result on each held-out session."""
+        return self.work / f"{method}.parquet"
 
     def save(self) -> None:
         write_text(self.folder / RECORD, self.record.model_dump_json())

@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import polars as pl
 
+from twotower_core.data.feature_kinds import KINDS
 from twotower_core.runtime.files import atomic
 from twotower_core.spec import Spec
-from twotower_core.spec.tables import FeatureKind
+from twotower_core.spec.signature import KindName
 
 TIME = pl.Datetime("us", "UTC")
 
@@ -47,13 +48,6 @@ ITEMS: dict[str, pl.DataType] = {
 }
 
 USERS: dict[str, pl.DataType] = {"id": pl.String()}
-
-FEATURE_TYPES: dict[FeatureKind, pl.DataType] = {
-    "category": pl.String(),
-    "number": pl.Float64(),
-    "tags": pl.List(pl.String),
-    "text": pl.String(),
-}
 
 
 @dataclass(frozen=True)
@@ -104,11 +98,11 @@ class Dataset:
 
 
 def conform(
-    frame: pl.DataFrame, schema: Mapping[str, Any], features: Mapping[str, FeatureKind]
+    frame: pl.DataFrame, schema: Mapping[str, Any], features: Mapping[str, KindName]
 ) -> pl.DataFrame:
     """Exactly the columns of a schema and of some features, null where the frame has none."""
-    types = {**schema, **{name: FEATURE_TYPES[kind] for name, kind in features.items()}}
-    return frame.select(
+    types = {**schema, **{name: KINDS[kind].dtype for name, kind in features.items()}}
+    return pl.DataFrame(height=frame.height).with_columns(
         frame[name].cast(dtype) if name in frame else pl.lit(None, dtype).alias(name)
         for name, dtype in types.items()
     )

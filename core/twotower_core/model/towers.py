@@ -3,7 +3,6 @@
 Shapes: B requests, N items, P habits, D dimensions, W columns in a finished vector.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from twotower_core.model.repeat import HEADS, HIDDEN, KERNELS, Repeat, RepeatSco
 from twotower_core.model.score import DISTANCE_SCALES_KM
 from twotower_core.model.vocabulary import Encoded
 from twotower_core.ragged import owners_of
+from twotower_core.release_manifest import Ablation
 from twotower_core.spec.learning import Model
 
 STATE = 64
@@ -31,16 +31,6 @@ PLACE_SCALES_KM = (0.3, 20)
 # The query tower's outputs that go through a softplus: 1 / temperature, and two sets of weights.
 _POSITIVE = [1, COUNTS, len(DISTANCE_SCALES_KM)]
 _EACH_HEAD = np.arange(HEADS)[:, None]
-
-
-@dataclass(frozen=True)
-class Ablation:
-    """Parts of the method that can be switched off, to measure what each is worth."""
-
-    logq: bool = True
-    shared_table: bool = True
-    spatial_batches: bool = True
-    history: bool = True  # Without it, the user is a row in a table of user ids.
 
 
 class HistoryItems(NamedTuple):

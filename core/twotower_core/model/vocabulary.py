@@ -5,7 +5,7 @@ two quantiles around it. An empty cell, or a value that training never saw, adds
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -15,21 +15,19 @@ import numpy as np
 import polars as pl
 
 from twotower_core.arrays import Floats, Ints
-from twotower_core.data.dataset import FEATURE_TYPES
+from twotower_core.data.columns import label_column
+from twotower_core.data.feature_kinds import CATEGORY, KINDS, NUMBER, TEXT, WORDS, FeatureKind
 from twotower_core.errors import InputError, suggestion
 from twotower_core.model.encoders import TEXT_MODEL, run_encoder
 from twotower_core.ragged import offsets_of, take_rows
-from twotower_core.spec import Spec
-from twotower_core.spec.tables import FeatureKind
+from twotower_core.spec.signature import Signature
 
 Columns = Mapping[str, pl.Series]
 
-ITEM_ID, USER_ID, WORDS = "id", "user", "words"
+ITEM_ID, USER_ID = "id", "user"
 
 _QUANTILES = np.linspace(0, 1, 9)
-_WORD = r"\p{Han}|[\w&&\P{Han}]+"
 _FEW = 256
-_STEM = 4  # A word's first letters are a token too, so that "pizzas" finds "pizza".
 
 
 @dataclass(frozen=True)
@@ -50,36 +48,35 @@ class Encoded:
 class Vocabulary:
     """The feature values that a model knows, and the table row of each."""
 
-    spec: Spec
+    signature: Signature
     # The sorted values of each column, in the order of the table's rows. All text is `WORDS`.
     known: Mapping[str, pl.Series]
     # For each encoder, the `value` and `vector` of what it has encoded, so that it is done once.
     cached: Mapping[str, pl.DataFrame]
 
     @classmethod
-    def fit(cls, spec: Spec, columns: Columns, earlier: Self | None = None) -> Self:
+    def fit(cls, signature: Signature, columns: Columns, earlier: Self | None = None) -> Self:
         """Learn the values of items and requests. `earlier` saves encoding the same ones again."""
-        if stray := sorted(spec.model.encoders.keys() - _kinds(spec).keys()):
-            hint = suggestion(stray[0], _kinds(spec))
+        if stray := sorted(signature.model.encoders.keys() - _kinds(signature).keys()):
+            hint = suggestion(stray[0], _kinds(signature))
             raise InputError(f"`model.encoders` names `{stray[0]}`, which is no feature.{hint}")
         tokens: dict[str, list[pl.Series]] = {}
         values: dict[str, list[pl.Series]] = {}
-        for name, kind, column in _filled(spec, columns):
-            if encoder := _encoder_of(spec, name, kind):
+        for name, kind, column in _filled(signature, columns):
+            if encoder := _encoder_of(signature, name, kind):
                 values.setdefault(encoder, []).append(column.drop_nulls())
-            elif kind == "number":
+            elif kind is NUMBER:
                 quantiles = np.quantile(column.drop_nulls().to_numpy(), _QUANTILES)
                 tokens[name] = [pl.Series(quantiles)]
             else:
-                section = WORDS if kind == "text" else name
-                tokens.setdefault(section, []).append(_split(column.unique(), kind)[1])
+                tokens.setdefault(kind.section(name), []).append(kind.tokens(column.unique())[1])
         known = {name: pl.concat(parts).unique().sort() for name, parts in tokens.items()}
         cached = {}
         for encoder, parts in values.items():
             distinct = pl.concat(parts).unique(maintain_order=True)
             vectors = _vectors(encoder, distinct, earlier.cached.get(encoder) if earlier else None)
             cached[encoder] = pl.DataFrame({"value": distinct, "vector": vectors})
-        return cls(spec, {name: each for name, each in known.items() if len(each)}, cached)
+        return cls(signature, {name: each for name, each in known.items() if len(each)}, cached)
 
     @property
     def rows(self) -> int:
@@ -95,18 +92,18 @@ class Vocabulary:
         return dict(zip(self.known, accumulate(sizes, initial=0), strict=False))
 
     def encode(self, columns: Columns, count: int) -> Encoded:
-        """Columns that are missing count as empty, and those the spec does not name are ignored."""
+        """The encoded rows. A column that is missing, or not in the signature, adds nothing."""
         dense = np.zeros((count, self.width), np.float32)
         bags = []
-        for name, kind, column in _filled(self.spec, columns):
-            section = WORDS if kind == "text" else name
-            if encoder := _encoder_of(self.spec, name, kind):
+        for name, kind, column in _filled(self.signature, columns):
+            section = kind.section(name)
+            if encoder := _encoder_of(self.signature, name, kind):
                 self._add_vectors(dense, encoder, column)
             elif section in self.known:
                 owner, position, weight = (
                     _between(self.known[section], column)
-                    if kind == "number"
-                    else self._look_up(section, *_split(column, kind))
+                    if kind is NUMBER
+                    else self._look_up(section, *kind.tokens(column))
                 )
                 bags.append((owner, position + self.first_row[section], weight))
         if not bags:
@@ -131,6 +128,15 @@ class Vocabulary:
                 there.append(position[found] + other.first_row[name])
         return np.concatenate(here), np.concatenate(there)
 
+    def renormalized(self) -> Self:
+        """The same rows, with each value normalized. Of two that merge, the first stays."""
+        known = dict(self.known)
+        for name, values in known.items():
+            if values.dtype == pl.String and name != WORDS:
+                spelled = label_column(values)
+                known[name] = spelled.zip_with(spelled.is_first_distinct(), "\0" + values)
+        return replace(self, known=known)
+
     def save(self, folder: Path) -> None:
         known = pl.DataFrame({name: values.implode() for name, values in self.known.items()})
         known.write_parquet(folder / "vocabulary.parquet")
@@ -138,12 +144,12 @@ class Vocabulary:
         pl.DataFrame(cached).write_parquet(folder / "encoded.parquet")
 
     @classmethod
-    def load(cls, spec: Spec, folder: Path) -> Self:
+    def load(cls, signature: Signature, folder: Path) -> Self:
         known, cached = (
             {each.name: each[0] for each in pl.read_parquet(folder / name, glob=False)}
             for name in ("vocabulary.parquet", "encoded.parquet")
         )
-        return cls(spec, known, {name: each.struct.unnest() for name, each in cached.items()})
+        return cls(signature, known, {name: each.struct.unnest() for name, each in cached.items()})
 
     @cached_property
     def _positions(self) -> Callable[[str], dict[str, int]]:
@@ -167,27 +173,23 @@ class Vocabulary:
             start += _width(earlier)
 
 
-def _kinds(spec: Spec) -> dict[str, FeatureKind]:
-    features = spec.item_features | spec.user_features | spec.events.feature_columns
-    return {ITEM_ID: "category", USER_ID: "category", "query": "text", **features}
+def _kinds(signature: Signature) -> dict[str, FeatureKind]:
+    features = {name: KINDS[kind] for name, kind in signature.feature_columns.items()}
+    return {ITEM_ID: CATEGORY, USER_ID: CATEGORY, "query": TEXT, **features}
 
 
-def _filled(spec: Spec, columns: Columns) -> Iterator[tuple[str, FeatureKind, pl.Series]]:
-    """A column of another type has changed kind since this spec, and counts as missing."""
-    for name, kind in _kinds(spec).items():
+def _filled(signature: Signature, columns: Columns) -> Iterator[tuple[str, FeatureKind, pl.Series]]:
+    """The signature's columns that have values. One of another type counts as missing."""
+    for name, kind in _kinds(signature).items():
         column = columns.get(name)
-        if (
-            column is not None
-            and column.dtype == FEATURE_TYPES[kind]
-            and column.null_count() < len(column)
-        ):
+        if column is not None and column.dtype == kind.dtype and column.null_count() < len(column):
             yield name, kind, column
 
 
-def _encoder_of(spec: Spec, name: str, kind: FeatureKind) -> str | None:
-    if name not in spec.model.encoders and kind == "text" and spec.model.text_model:
-        return TEXT_MODEL + spec.model.text_model
-    return spec.model.encoders.get(name)
+def _encoder_of(signature: Signature, name: str, kind: FeatureKind) -> str | None:
+    if name not in signature.model.encoders and kind is TEXT and signature.model.text_model:
+        return TEXT_MODEL + signature.model.text_model
+    return signature.model.encoders.get(name)
 
 
 def _vectors(encoder: str, values: pl.Series, earlier: pl.DataFrame | None) -> Floats:
@@ -205,21 +207,6 @@ def _vectors(encoder: str, values: pl.Series, earlier: pl.DataFrame | None) -> F
 
 def _width(encoded: pl.DataFrame) -> int:
     return len(encoded["vector"][0])
-
-
-def _split(column: pl.Series, kind: FeatureKind) -> tuple[Ints, pl.Series]:
-    """A column's tokens, and the cell that each comes from."""
-    if kind == "text":
-        column = column.str.to_lowercase().str.extract_all(_WORD)
-    owner = np.arange(len(column))
-    if kind != "category":
-        owner = owner.repeat(column.list.len().fill_null(0).to_numpy())
-        column = column.explode(empty_as_null=False, keep_nulls=False)
-    if column.has_nulls():
-        owner, column = owner[column.is_not_null().to_numpy()], column.drop_nulls()
-    if kind == "text":
-        return np.tile(owner, 2), pl.concat([column, column.str.head(_STEM)])
-    return owner, column
 
 
 def _positions_in(known: pl.Series, values: pl.Series) -> Ints:

@@ -14,9 +14,10 @@ def atomic(target: Path) -> Iterator[Path]:
     """Yield a path to make a file or a folder at; it becomes `target` if the block succeeds.
 
     A file replaces an older one. A folder is immutable, so the first one to be finished stays.
+    The draft is hidden and has no suffix, so that no reader's glob meets half a file.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{target.name}")
+    draft = target.with_name(f"{DRAFT_PREFIX}{uuid.uuid4().hex}")
     try:
         yield draft
         try:
@@ -31,6 +32,12 @@ def atomic(target: Path) -> Iterator[Path]:
 def write_text(target: Path, text: str) -> None:
     with atomic(target) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def remove_drafts(folder: Path) -> None:
+    """Delete what killed writers left in a folder. No one may be writing there."""
+    for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+        remove(draft)
 
 
 def remove(path: Path) -> None:

@@ -7,14 +7,14 @@ from typing import BinaryIO
 
 def lock(path: Path, *, shared: bool = False) -> BinaryIO:
     """Wait for a lock. It is held until the returned file is closed."""
-    file = path.open("ab")
+    file = path.open("a+b")
     fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
     return file
 
 
 def try_lock(path: Path, *, shared: bool = False) -> BinaryIO | None:
     """As `lock`, but None if it would have to wait."""
-    file = path.open("ab")
+    file = path.open("a+b")
     try:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:

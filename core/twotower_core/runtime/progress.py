@@ -8,3 +8,12 @@ Progress = Callable[[float, float, str], None]
 
 def unwatched(done: float, total: float, note: str) -> None:
     """The `Progress` of work that nobody is watching."""
+
+
+# Given a step's name and a function that does it, calls that function with a `Progress`.
+Watcher = Callable[[str, Callable[[Progress], str]], object]
+
+
+def silently(name: str, step: Callable[[Progress], str]) -> str:
+    """The `Watcher` that shows nothing."""
+    return step(unwatched)

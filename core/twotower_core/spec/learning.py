@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from twotower_core.spec.section import Section
+from twotower_core.strict import StrictModel
 
 Similarity = Literal["dot", "cosine", "euclidean", "hadamard"]
 ImportPath = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 
 
-class Model(Section):
+class Model(StrictModel):
     dimensions: int = Field(default=96, ge=2, le=1024)
     """The size of a tower's vector."""
     similarity: Similarity = "cosine"
@@ -23,7 +23,7 @@ class Model(Section):
     """Your own encoders: a feature such as `item.photo`, and a `module:function` for it."""
 
 
-class Training(Section):
+class Training(StrictModel):
     seed: int = Field(default=0, ge=0)
     """The seed of all randomness in training."""
     workers: int = Field(default=1, ge=1)

@@ -4,19 +4,19 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from twotower_core.spec.section import Section
+from twotower_core.strict import StrictModel
 
 SearchMode = Literal["milvus", "memory"]
 
 
-class EvaluationSettings(Section):
+class EvaluationSettings(StrictModel):
     holdout: float = Field(default=0.1, gt=0, le=0.5)
     """The share of the newest sessions that is held out for scoring."""
     sessions: int = Field(default=10_000, ge=1)
     """The most held-out sessions to score, evenly spread over the window."""
 
 
-class Gate(Section):
+class Gate(StrictModel):
     approval: Literal["automatic", "manual"] = "automatic"
     """With `manual`, a model that passes waits for `twotower promote`."""
     min_sessions: int = Field(default=200, ge=1)
@@ -25,7 +25,7 @@ class Gate(Section):
     """How sure the gate must be before it calls a model worse."""
 
 
-class Serving(Section):
+class Serving(StrictModel):
     search: SearchMode = "milvus"
     """Where candidates come from."""
     log: bool = False
@@ -34,7 +34,7 @@ class Serving(Section):
     """Publish user and item vectors as Feast features and Parquet files."""
 
 
-class Schedule(Section):
+class Schedule(StrictModel):
     features: str | None = "@hourly"
     """When new data is validated and materialized: a cron line, or null for on demand only."""
     refresh: str | None = "@daily"

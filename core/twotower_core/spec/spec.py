@@ -10,11 +10,12 @@ from pydantic import Field, PrivateAttr, ValidationError, field_validator
 from twotower_core.errors import InputError, suggestion
 from twotower_core.spec.learning import Model, Training
 from twotower_core.spec.operations import EvaluationSettings, Gate, Schedule, Serving
-from twotower_core.spec.section import Section
-from twotower_core.spec.tables import Events, FeatureKind, Items, Users
+from twotower_core.spec.signature import KindName, Signature
+from twotower_core.spec.tables import Events, Items, Users
+from twotower_core.strict import StrictModel, sentence
 
 
-class Spec(Section):
+class Spec(StrictModel):
     name: str = Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$", max_length=60)
     """The name of the registered model, the Feast project and the DAGs."""
     timezone: str = "UTC"
@@ -49,11 +50,16 @@ class Spec(Section):
         return self.name.replace("-", "_")
 
     @property
-    def item_features(self) -> dict[str, FeatureKind]:
+    def signature(self) -> Signature:
+        """The signature of a model trained under this spec."""
+        return Signature.of(self.model_dump())
+
+    @property
+    def item_features(self) -> dict[str, KindName]:
         return self.items.feature_columns if self.items else {}
 
     @property
-    def user_features(self) -> dict[str, FeatureKind]:
+    def user_features(self) -> dict[str, KindName]:
         return self.users.feature_columns if self.users else {}
 
     @classmethod
@@ -87,5 +93,4 @@ def _explain(error: ValidationError) -> str:
     if problem["type"] == "missing":
         reason = " Events need times: history and evaluation depend on their order."
         return f"`{key}` is required.{reason if key == 'events.time' else ''}"
-    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
-    return (f"in `{key}`, " if key else "") + message + ("" if message.endswith("?") else ".")
+    return (f"in `{key}`, " if key else "") + sentence(problem)

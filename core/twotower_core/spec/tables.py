@@ -1,12 +1,11 @@
 """The spec's description of the user's tables."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from twotower_core.spec.section import Section
-
-FeatureKind = Literal["category", "number", "tags", "text"]
+from twotower_core.spec.signature import EventInputs, Inputs, ItemInputs, UserInputs
+from twotower_core.strict import StrictModel
 
 # A list, or its only entry.
 Strings = Annotated[
@@ -14,7 +13,7 @@ Strings = Annotated[
 ]
 
 
-class Source(Section):
+class Source(StrictModel):
     path: str
     """A file, folder, glob or object-store URL, relative to the spec."""
     where: str | None = None
@@ -43,41 +42,16 @@ class Join(Source):
         return self.using if isinstance(self.using, dict) else {key: key for key in self.using}
 
 
-class Table(Source):
-    prefix: ClassVar[str]
-
+class Table(Source, Inputs):
     join: Join | tuple[Join, ...] = ()
     """One or more tables that add columns to this one."""
-    features: dict[str, FeatureKind] = Field(default_factory=dict)
-    """Columns for the model, each with its kind."""
 
     @property
     def joins(self) -> tuple[Join, ...]:
         return self.join if isinstance(self.join, tuple) else (self.join,)
 
-    @property
-    def feature_columns(self) -> dict[str, FeatureKind]:
-        """The features under the names they have in a `Dataset`, such as `item.cuisine`."""
-        return {f"{self.prefix}.{name}": kind for name, kind in self.features.items()}
 
-
-class Location(Section):
-    lat: str
-    """The column of latitudes, in degrees."""
-    lon: str
-    """The column of longitudes, in degrees."""
-
-
-class Kinds(Section):
-    column: str
-    """The column that says what kind of event a row is."""
-    weights: dict[str, NonNegativeFloat] = Field(min_length=1)
-    """How much each kind counts."""
-
-
-class Events(Table):
-    prefix = "context"
-
+class Events(EventInputs, Table):
     user: str
     """The column of user ids."""
     item: str
@@ -86,30 +60,15 @@ class Events(Table):
     """The column of event times."""
     date: str | None = None
     """The column of dates, where `time` holds only the time of day."""
-    location: Location | None = None
-    """Where the user was."""
     session: str | None = None
     """The column of order or visit ids. Without it, a session is one user at one time."""
     value: str | None = None
     """The column of amounts, for business metrics."""
-    kind: Kinds | None = None
-    """Clicks, orders and the like."""
-    query: str | None = None
-    """The column of search text."""
     group: str | None = None
     """The column naming the shelf that the user chose from."""
 
-    @property
-    def weights(self) -> dict[str, float]:
-        return self.kind.weights if self.kind else {"order": 1.0}
 
-    @property
-    def default_kind(self) -> str:
-        """The kind of an event that names none: the one that counts most."""
-        return max(self.weights, key=self.weights.__getitem__)
-
-
-class Listed(Section):
+class Listed(StrictModel):
     since: str | None = Field(default=None, alias="from")
     """The column with the time an item was first listed."""
     until: str | None = None
@@ -142,13 +101,9 @@ class Groups(Source):
     """The column of group ids."""
 
 
-class Items(Table):
-    prefix = "item"
-
+class Items(ItemInputs, Table):
     id: str
     """The column of item ids."""
-    location: Location | None = None
-    """Where the item is."""
     radius_km: PositiveFloat | str | None = None
     """How far the item reaches: a number, or a column."""
     available: str | None = None
@@ -163,8 +118,6 @@ class Items(Table):
     """The column of names to show in the report and the explorer."""
 
 
-class Users(Table):
-    prefix = "user"
-
+class Users(UserInputs, Table):
     id: str
     """The column of user ids."""

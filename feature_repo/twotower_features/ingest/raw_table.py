@@ -9,7 +9,8 @@ from typing import Self
 import polars as pl
 
 from twotower_core.errors import InputError
-from twotower_core.spec.tables import FeatureKind, Source
+from twotower_core.spec.signature import KindName
+from twotower_core.spec.tables import Source
 from twotower_features.ingest.rejects import FILE, ROW, Rejects, SetAside
 from twotower_features.ingest.sources.files import shown
 from twotower_features.ingest.values import cells
@@ -41,6 +42,9 @@ class RawTable:
     def ids(self, column: str) -> pl.Series:
         return self.parse(column, cells.to_ids)
 
+    def labels(self, column: str) -> pl.Series:
+        return cells.to_labels(self.raw[column])
+
     def text(self, column: str) -> pl.Series:
         return cells.to_text(self.raw[column])
 
@@ -61,10 +65,14 @@ class RawTable:
         read = partial(to_times, zone=self.zone, time_format=self.source.time_format)
         return self.parse(column, read)
 
-    def feature(self, column: str, kind: FeatureKind) -> pl.Series:
-        if kind == "category":
-            return cells.to_text(cells.to_labels(self.raw[column]))
-        return {"number": self.numbers, "tags": self.tags, "text": self.text}[kind](column)
+    def feature(self, column: str, kind: KindName) -> pl.Series:
+        read: dict[KindName, Callable[[str], pl.Series]] = {
+            "category": self.labels,
+            "number": self.numbers,
+            "tags": self.tags,
+            "text": self.text,
+        }
+        return read[kind](column)
 
     def parse(self, column: str, read: Callable[[pl.Series], pl.Series]) -> pl.Series:
         try:

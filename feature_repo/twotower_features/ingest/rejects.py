@@ -8,7 +8,7 @@ from typing import Self
 import polars as pl
 
 from twotower_core.runtime.files import atomic
-from twotower_features.ingest.values.cells import as_written
+from twotower_features.ingest.values.cells import as_written, to_labels
 
 # Where a row came from. No header has these names.
 FILE, ROW = "\0file", "\0row"
@@ -43,8 +43,7 @@ class Rejects:
             column = columns.get(entry.table)
             if column is None or column not in entry.rows:
                 return entry
-            ids = as_written(entry.rows[column]).fill_null("").str.strip_chars()
-            hidden = is_hidden(ids) | is_hidden(ids.str.replace(r"\.0+$", ""))
+            hidden = is_hidden(to_labels(entry.rows[column]).fill_null(""))
             return replace(entry, rows=entry.rows.filter(~hidden))
 
         return replace(self, entries=[shown(entry) for entry in self.entries])

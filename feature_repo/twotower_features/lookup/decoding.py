@@ -11,7 +11,7 @@ from twotower_core.arrays import Ints
 from twotower_core.data.catalogue import NOT_LISTED, Catalogue
 from twotower_core.data.history import History
 from twotower_core.ragged import offsets_of, ranges
-from twotower_core.spec import Spec
+from twotower_core.spec.signature import Signature
 from twotower_features.lookup.merge import NO_EVENTS, EventArrays
 from twotower_features.online.feast_encoding import decode_lists
 
@@ -23,20 +23,20 @@ _TEXTS, _INTEGERS, _NUMBERS = pl.List(pl.String), pl.List(pl.Int64), pl.List(pl.
 class Decoder:
     """Turns stored events into arrays, less the items and kinds that the release cannot place."""
 
-    def __init__(self, catalogue: Catalogue, spec: Spec) -> None:
+    def __init__(self, catalogue: Catalogue, signature: Signature) -> None:
         self._rows = catalogue.row_of
-        self._spec = spec
-        self._weights = dict(sorted(spec.events.weights.items()))
+        self._signature = signature
+        self._weights = dict(sorted(signature.events.weights.items()))
 
     def stored(
         self, times: Values, items: Values, kinds: Values, lats: Values, lons: Values
     ) -> EventArrays:
         lengths, time = decode_lists(times, _INTEGERS)
-        return self._events(
+        return self.events(
             lengths,
             time,
             decode_lists(items, _TEXTS)[1],
-            decode_lists(kinds, _TEXTS)[1] if self._spec.events.kind else (),
+            decode_lists(kinds, _TEXTS)[1] if self._signature.events.kind else (),
             decode_lists(lats, _NUMBERS)[1],
             decode_lists(lons, _NUMBERS)[1],
         )
@@ -47,7 +47,7 @@ class Decoder:
         if not any(chosen):
             return NO_EVENTS
         _, time, item, kind, _, lat, lon = islice(zip(*chain(*chosen), strict=False), 7)
-        return self._events([len(own) for own in chosen], time, item, kind, lat, lon).distinct()
+        return self.events([len(own) for own in chosen], time, item, kind, lat, lon).distinct()
 
     def items(self, lists: Values) -> tuple[Ints, Ints]:
         """The request and the catalogue row of each element of some lists of item ids."""
@@ -57,20 +57,21 @@ class Decoder:
 
     def history(self, events: EventArrays, requests: int) -> History:
         offsets = events.request.searchsorted(np.arange(requests + 1))
-        if len(events) > (limit := self._spec.model.history):
+        if len(events) > (limit := self._signature.model.history):
             lengths = np.minimum(offsets[1:] - offsets[:-1], limit)
             events, offsets = events.take(ranges(offsets[:-1], lengths)), offsets_of(lengths)
         weight = np.array(list(self._weights.values()), np.float32)[events.kind]
         return History(offsets, events.item, events.time, weight, events.lat, events.lon)
 
-    def _events(self, lengths: list[int], *columns: Sequence[Any]) -> EventArrays:
+    def events(self, lengths: list[int], *columns: Sequence[Any]) -> EventArrays:
+        """From each request's number of events, and flat times, item ids, kinds and places."""
         time, item, kind, lat, lon = columns
         kinds = {name: code for code, name in enumerate(self._weights)}
         events = EventArrays(
             np.arange(len(lengths)).repeat(lengths),
             np.asarray(time, np.int64),
             _codes(item, self._rows),
-            _codes(kind, kinds) if self._spec.events.kind else np.zeros(len(time), np.int32),
+            _codes(kind, kinds) if self._signature.events.kind else np.zeros(len(time), np.int32),
             np.asarray(lat, np.float64),
             np.asarray(lon, np.float64),
         )

@@ -11,10 +11,11 @@ import polars as pl
 from twotower_core.arrays import Bools, Ints
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import SECOND
-from twotower_core.data.dataset import FEATURE_TYPES
+from twotower_core.data.feature_kinds import KINDS
 from twotower_core.data.history import History
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
+from twotower_core.spec.signature import Signature
 from twotower_features.journal.journal import LiveEvent
 from twotower_features.journal.precision import stored_precision
 from twotower_features.lookup.decoding import Decoder
@@ -42,9 +43,8 @@ class UserFeatures:
     @classmethod
     def cold(cls, count: int) -> Self:
         """Users of whom nothing is known."""
-        offsets, ints, floats = np.zeros(count + 1, np.int64), np.zeros(0, np.int64), np.zeros(0)
-        history = History(offsets, ints, ints, floats.astype(np.float32), floats, floats)
-        return cls(history, {}, (offsets, ints), np.zeros(count, bool))
+        history = History.empty(count)
+        return cls(history, {}, (history.offsets, history.item), np.zeros(count, bool))
 
 
 class UserStore:
@@ -58,7 +58,7 @@ class UserStore:
         user_ids: Sequence[str],
         time: Ints,
         catalogue: Catalogue,
-        release_spec: Spec,
+        signature: Signature,
         *,
         seen: bool = False,
         trial: Sequence[LiveEvent] = (),
@@ -70,16 +70,16 @@ class UserStore:
         """
         if not len(user_ids):
             return UserFeatures.cold(0)
-        columns = release_spec.user_features
+        columns = signature.users.feature_columns
         profiled = tuple((USER_PROFILE, feature_name(column)) for column in columns)
         found = self._database.read_users(user_ids, _HISTORY + profiled + _SEEN * seen)
         journals, times, items, kinds, lats, lons, *rest = zip(*found, strict=True)
 
-        decoder = Decoder(catalogue, release_spec)
+        decoder = Decoder(catalogue, signature)
         standing = stored = decoder.stored(times, items, kinds, lats, lons)
         live, precision = NO_EVENTS, SECOND
         if trial or any(journals):
-            tried = [event.entry(release_spec.events.default_kind) for event in trial]
+            tried = [event.entry(signature.events.default_kind) for event in trial]
             entries = [
                 orjson.loads(f"[{journal or ''}]") + [entry for entry in tried if entry[0] == user]
                 for user, journal in zip(user_ids, journals, strict=True)
@@ -96,7 +96,7 @@ class UserStore:
             live = live.where(live.time <= time[live.request])
             events = merge(events, live, precision, catalogue.id_rank)
         profile = {
-            column: pl.Series(column, decode(values, FEATURE_TYPES[kind]), FEATURE_TYPES[kind])
+            column: pl.Series(column, decode(values, KINDS[kind].dtype), KINDS[kind].dtype)
             for (column, kind), values in zip(columns.items(), rest, strict=True)
         }
         known = np.array([any(values) for values in found])

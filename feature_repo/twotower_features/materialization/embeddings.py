@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 
 from twotower_core.data.dataset import TIME
-from twotower_core.runtime.files import DRAFT_PREFIX, atomic
+from twotower_core.runtime.files import atomic, remove_drafts
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.definitions import register
@@ -49,8 +49,7 @@ def publish(
 
 def erase_from_export(repo: Path, user_id: str) -> None:
     file = repo / _EXPORT / _FILES[USER_EMBEDDING.name]
-    for abandoned in file.parent.glob(f"{DRAFT_PREFIX}*"):
-        abandoned.unlink()
+    remove_drafts(file.parent)
     if file.exists():
         with atomic(file) as draft:
             pl.scan_parquet(file, glob=False).filter(pl.col(USER_ID) != user_id).sink_parquet(draft)

@@ -45,7 +45,7 @@ def table_rows(view: View, ids: pl.Series, features: list[pl.Series]) -> Rows:
 def user_rows(market: Market) -> list[Rows]:
     spec, users = market.spec, market.dataset.users
     profile = [users[column].alias(feature_name(column)) for column in spec.user_features]
-    return [history_rows(market), table_rows(user_profile(spec), users["id"], profile)]
+    return [history_rows(market), table_rows(user_profile(spec.signature), users["id"], profile)]
 
 
 def item_rows(market: Market, time: int) -> list[Rows]:
@@ -57,7 +57,7 @@ def item_rows(market: Market, time: int) -> list[Rows]:
     ]
     return [
         table_rows(ITEM_LISTING, items["id"], listing),
-        table_rows(item_attributes(spec), items["id"], attributes),
+        table_rows(item_attributes(spec.signature), items["id"], attributes),
         table_rows(ITEM_POPULARITY, items["id"], popularity),
     ]
 

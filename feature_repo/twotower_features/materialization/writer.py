@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from filelock import FileLock
 from pydantic import BaseModel
 
 from twotower_core.arrays import Bools, Ints
+from twotower_core.runtime.locks import lock
 from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
@@ -119,7 +119,7 @@ class Writer:
 def writing(spec: Spec, settings: Settings) -> Iterator[Writer]:
     """Wait until no other process is changing this home's features. Death releases the lock."""
     repo = repo_folder(spec, settings)
-    with FileLock(repo / "writer.lock"):
+    with lock(repo / "writer.lock"):
         yield Writer(repo, open_database(spec, settings))
 
 

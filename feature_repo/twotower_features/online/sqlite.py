@@ -9,8 +9,8 @@ from itertools import islice
 from typing import Any
 
 import orjson
-from filelock import FileLock
 
+from twotower_core.runtime.locks import lock
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.online.database import (
@@ -147,7 +147,7 @@ class SqliteDatabase(Database):
         refuse_newer(found)
         tables = (_VIEW_TABLE.format(f"{self._project}_{view.name}") for view in self._views)
         if not found:
-            with FileLock(f"{self._path}.lock"):  # SQLite will not wait to change journal modes.
+            with lock(self._path.with_name(f"{FILE}.lock")):  # Changing journal modes cannot wait.
                 connection.executescript(
                     f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {_OUR_TABLES} {''.join(tables)}"
                     f" PRAGMA user_version = {FORMAT}; COMMIT;"

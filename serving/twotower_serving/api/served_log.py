@@ -16,6 +16,7 @@ import polars as pl
 
 from twotower_core.data.clock import to_micros
 from twotower_core.data.dataset import TIME
+from twotower_core.runtime.files import atomic
 from twotower_core.runtime.locks import lock
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
@@ -119,11 +120,5 @@ def erase_user(spec: Spec, settings: Settings, user_id: str) -> None:
 
 
 def _write(table: pl.DataFrame, file: Path) -> None:
-    """The draft is not named `.parquet`, so that a reader's glob never meets half a file."""
-    file.parent.mkdir(exist_ok=True)
-    draft = file.with_suffix(".partial")
-    try:
+    with atomic(file) as draft:
         table.write_parquet(draft)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -97,7 +97,7 @@ class ItemMap:
 
 def _about(index: Index) -> pl.Expr:
     """A line under an item's name: its first category in words, and its first few tags."""
-    features, items = index.release.spec.item_features, index.catalogue.items
+    features, items = index.release.signature.items.feature_columns, index.catalogue.items
     categories, tags = (
         [name for name in features if features[name] == kind and name in items and name != _CITY]
         for kind in ("category", "tags")

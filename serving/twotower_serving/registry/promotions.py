@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
 from pydantic import BaseModel, TypeAdapter
 
 from twotower_core.runtime.files import write_text
+from twotower_core.runtime.locks import lock
 from twotower_serving.registry.versions import CHAMPION, Registry
 
 PromotedBy = Literal["gate", "promote", "rollback", "mlflow"]
@@ -57,7 +57,7 @@ class Promotions:
 def promotions(registry: Registry) -> Iterator[Promotions]:
     """The history, locked against other movers, with any move made in MLflow itself added."""
     file = _file(registry)
-    with FileLock(file.with_suffix(".lock")):
+    with lock(file.with_suffix(".lock")):
         known = Promotions(
             registry, _HISTORY.validate_json(file.read_bytes()) if file.exists() else []
         )

@@ -9,15 +9,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from importlib.metadata import version as installed_version
-from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock
-
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.runtime.files import atomic, remove, write_text
+from twotower_core.runtime.locks import lock
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 
@@ -38,7 +35,6 @@ _ARTIFACT_COLUMNS = (
     ("model_versions", "source"),
     ("model_versions", "storage_location"),
 )
-_MODEL_NEEDS = ("numpy", "polars", "safetensors", "scipy", "torch")
 
 # By default MLflow's client tries a dead server for minutes, which would stall the alias poller.
 _CLIENT_DEFAULTS = {
@@ -123,26 +119,13 @@ class Registry:
             if copy.name.split("-")[0] not in keep_versions:
                 remove(copy)
 
-    def register(
-        self, name: str, release: Path, catalogue: Path, scored: Path, tags: Mapping[str, str]
-    ) -> Version:
-        """Make a run and a model version from some folders, once for each run `name`."""
-        import mlflow.pyfunc
-
-        with self._mlflow() as client, tempfile.TemporaryDirectory(dir=self._copies) as scratch:
+    def register(self, name: str, model: Path, scored: Path, tags: Mapping[str, str]) -> Version:
+        """Make a run and a version from an MLflow model and its twin, once for each run `name`."""
+        with self._mlflow() as client:
             run_id = self._run_id(client, name)
             if done := client.search_model_versions(f"run_id = '{run_id}'"):
                 return self.version(str(done[0].version))
-            mlflow.pyfunc.save_model(
-                Path(scratch, "model"),
-                python_model=str(files("twotower_serving") / "mlflow_model.py"),
-                artifacts={"release": str(release), "catalogue": str(catalogue)},
-                pip_requirements=[
-                    f"{package}=={installed_version(package).split('+')[0]}"
-                    for package in _MODEL_NEEDS
-                ],
-            )
-            client.log_artifacts(run_id, str(Path(scratch, "model")), "model")
+            client.log_artifacts(run_id, str(model), "model")
             client.log_artifacts(run_id, str(scored), _SCORED)
             if not client.search_registered_models(f"name = '{self.spec.name}'"):
                 about = f"Two-tower retrieval. The version with the alias `{CHAMPION}` is live."
@@ -214,7 +197,7 @@ class Registry:
 
         uri = tracking_uri(self.settings)
         # The first client creates the tables, and two doing so at once would collide.
-        with FileLock(self.settings.folder("mlflow") / "schema.lock"):
+        with lock(self.settings.folder("mlflow") / "schema.lock"):
             client = MlflowClient(uri, uri)
             client.search_registered_models(max_results=1)
             if not self.settings.mlflow_uri:

@@ -37,7 +37,12 @@ class OnlineFeatures:
         if self._worth_trying():
             try:
                 return self.users.read(
-                    [user_id], time, index.catalogue, index.release.spec, seen=seen, trial=trial
+                    [user_id],
+                    time,
+                    index.catalogue,
+                    index.release.signature,
+                    seen=seen,
+                    trial=trial,
                 )
             except StoreDownError as error:
                 self._fail(error)

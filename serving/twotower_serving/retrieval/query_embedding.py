@@ -6,12 +6,12 @@ from typing import Self
 import numpy as np
 
 from twotower_core.arrays import Bools
+from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import MINUTE
 from twotower_core.data.requests import Requests
-from twotower_core.model.score import Queries
+from twotower_core.model.score import ItemVectors, Queries
+from twotower_core.release import Release
 from twotower_features.lookup.users import UserFeatures
-from twotower_serving.index.index import Index
-from twotower_serving.retrieval.request_encoding import last_places
 
 # A request for "now" also sees live events stamped this far ahead, since clients' clocks differ.
 CLOCK_SKEW = 5 * MINUTE
@@ -24,15 +24,21 @@ class EmbeddedRequests:
     lost: Bools  # No place is known, and the market is one where a feed needs it.
 
     @classmethod
-    def of(cls, index: Index, requests: Requests, users: UserFeatures) -> Self:
+    def of(
+        cls,
+        release: Release,
+        catalogue: Catalogue,
+        items: ItemVectors,
+        requests: Requests,
+        users: UserFeatures,
+    ) -> Self:
         history, lost = users.history, np.zeros(len(requests), bool)
         if history.time.max(initial=0) > requests.time.min():
             asked_at = np.repeat(requests.time, np.diff(history.offsets))
             history = replace(history, time=np.minimum(history.time, asked_at))
-        if index.release.spec.events.location and np.isnan(requests.lat).any():
-            requests = last_places(requests, history)
-            lost = np.isnan(requests.lat) & index.catalogue.located
+        if release.signature.events.location and (unplaced := np.isnan(requests.lat)).any():
+            lat, lon = np.where(unplaced, history.last_places(), (requests.lat, requests.lon))
+            requests, lost = replace(requests, lat=lat, lon=lon), np.isnan(lat) & catalogue.located
         if users.profile:
             requests = replace(requests, columns={**requests.columns, **users.profile})
-        queries = index.release.embed_queries(index.catalogue, index.items, requests, history)
-        return cls(requests, queries, lost)
+        return cls(requests, release.embed_queries(catalogue, items, requests, history), lost)

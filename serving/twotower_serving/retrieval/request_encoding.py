@@ -8,13 +8,12 @@ import polars as pl
 
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import to_micros
-from twotower_core.data.dataset import FEATURE_TYPES
-from twotower_core.data.history import History
+from twotower_core.data.feature_kinds import KINDS, TEXT, FeatureKind
 from twotower_core.data.requests import Requests
 from twotower_core.data.shelves import NO_GROUP
 from twotower_core.errors import InputError, suggestion
 from twotower_core.spec import Spec
-from twotower_core.spec.tables import FeatureKind
+from twotower_core.spec.signature import Signature
 from twotower_features.journal.journal import LiveEvent
 from twotower_serving.retrieval.requests import Event, RequestContext, TimeAndPlace
 
@@ -31,18 +30,18 @@ def encode_time_and_place(moment: TimeAndPlace, spec: Spec) -> Requests:
 
 
 def encode_request(
-    context: RequestContext, spec: Spec, model: Spec, catalogue: Catalogue
+    context: RequestContext, spec: Spec, signature: Signature, catalogue: Catalogue
 ) -> Requests:
-    """`spec` is today's, and `model` the one that the release was trained with."""
-    request = encode_time_and_place(context, spec)
-    columns = {"query": pl.Series("query", [context.query], pl.String)} if context.query else {}
+    """One request as columns. A feature that only `spec` has is for a later release to read."""
+    request, inputs = encode_time_and_place(context, spec), signature.events
+    columns = {"query": _feature("query", TEXT, context.query)} if context.query else {}
     for name, value in (context.context or {}).items():
-        if name not in (known := spec.events.features | model.events.features):
+        if name not in (known := spec.events.features | inputs.features):
             hint = suggestion(name, known) or " The spec lists them in `events.features`."
             raise InputError(f"`context.{name}` is not a feature.{hint}")
-        if value is not None and name in model.events.features:
-            column = f"{model.events.prefix}.{name}"
-            columns[column] = _feature(column, model.events.features[name], value)
+        if value is not None and name in inputs.features:
+            column = f"{inputs.prefix}.{name}"
+            columns[column] = _feature(column, KINDS[inputs.features[name]], value)
     if context.max_km is not None:
         request.max_km[0] = context.max_km
     if context.group is not None:
@@ -56,16 +55,6 @@ def group_code(name: str, catalogue: Catalogue) -> int:
         hint = suggestion(name, groups) if groups else " The spec has no `items.groups`."
         raise InputError(f"No item is in the group `{name}`.{hint}")
     return groups[name]
-
-
-def last_places(requests: Requests, history: History) -> Requests:
-    """Requests with no place take that of their user's newest event with one, if there is any."""
-    placed = np.append(np.flatnonzero(~np.isnan(history.lat)), history.offsets[-1])
-    newest = placed[placed.searchsorted(history.offsets[:-1])]
-    moved = np.isnan(requests.lat) & (newest < history.offsets[1:])
-    lat, lon = requests.lat.copy(), requests.lon.copy()
-    lat[moved], lon[moved] = history.lat[newest[moved]], history.lon[newest[moved]]
-    return replace(requests, lat=lat, lon=lon)
 
 
 def live_event(event: Event, spec: Spec) -> LiveEvent:
@@ -95,20 +84,8 @@ def trial_events(context: RequestContext, user: str, time: int, spec: Spec) -> l
     return events
 
 
-def _feature(column: str, kind: FeatureKind, value: Any) -> pl.Series:
-    if kind == "tags":
-        value = value if isinstance(value, list) else [_text(value)]
-    elif isinstance(value, list):
-        raise InputError(f"`{column}` takes one value, not a list.")
-    elif kind != "number":
-        value = _text(value)
-    elif isinstance(value, str):
-        raise InputError(f"`{column}` should be a number.")
-    else:
-        value = float(value)
-    return pl.Series(column, [value], FEATURE_TYPES[kind])
-
-
-def _text(value: bool | float | str) -> str:
-    """As the value is read from a table."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def _feature(name: str, kind: FeatureKind, value: Any) -> pl.Series:
+    try:
+        return pl.Series(name, [kind.value(value)], kind.dtype)
+    except ValueError as error:
+        raise InputError(f"`{name}` {error}.") from None

@@ -8,7 +8,6 @@ from zoneinfo import ZoneInfo
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -18,7 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from twotower_core.errors import InputError, suggestion
+from twotower_core.errors import InputError
+from twotower_core.normalization import EXACT_FLOATS, normalize_label
+from twotower_core.strict import StrictModel, sentence
 
 MOST_BYTES = 4 * 2**20
 MOST_RESULTS = 1000
@@ -30,13 +31,13 @@ LONGEST_TEXT = 1000
 _LARGEST = 1e18
 
 
-def _whole(value: Any) -> Any:
-    """A client that sends the id 17850 as 17850.0 means the same item."""
-    if not isinstance(value, float):
+def _id(value: Any) -> Any:
+    """The normalized id. A value of another type is left for pydantic to refuse."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
         return value
-    if not abs(value) < 2**53:
+    if isinstance(value, float) and not abs(value) < EXACT_FLOATS:
         raise ValueError("this number cannot be read exactly: send the id as a string")
-    return int(value) if value.is_integer() else value
+    return normalize_label(value) or ""
 
 
 def _plausible(time: datetime) -> datetime:
@@ -58,7 +59,7 @@ def _few_and_finite(context: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 _IdText = Annotated[str, StringConstraints(min_length=1, max_length=LONGEST_ID)]
-Id = Annotated[_IdText, BeforeValidator(_whole, json_schema_input_type=_IdText | float)]
+Id = Annotated[_IdText, BeforeValidator(_id, json_schema_input_type=_IdText | float)]
 Ids = Annotated[list[Id], Field(max_length=MOST_IDS, fail_fast=True)]
 Text = Annotated[str, StringConstraints(max_length=LONGEST_TEXT)]
 Time = Annotated[datetime, AfterValidator(_plausible)]
@@ -70,16 +71,8 @@ Context = Annotated[
 ]
 
 
-class RequestBody(BaseModel):
-    """Strict about keys, so that a typo never falls back to a default."""
-
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
-    )
+class RequestBody(StrictModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
 
     @classmethod
     def parse(cls, content: bytes | dict[str, Any]) -> Self:
@@ -91,20 +84,9 @@ class RequestBody(BaseModel):
         except ValidationError as error:
             problem = error.errors(include_url=False, include_input=False)[0]
             key = ".".join(map(str, problem["loc"]))[:LONGEST_ID]
-            message = problem["msg"].removeprefix("Value error, ")
-            message += "" if message.endswith((".", "?")) else "."
+            message = sentence(problem)
+            message = message[0].upper() + message[1:]
             raise InputError(f"`{key}`: {message}" if key else message) from None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
-        """At the first one: pydantic would describe each of a million."""
-        known = cls.model_fields
-        for key in data if isinstance(data, dict) else ():
-            if key not in known:
-                name = str(key)[:LONGEST_ID]
-                raise ValueError(f"Unknown key `{name}`.{suggestion(name, known)}")
-        return data
 
 
 AnyRequest = TypeVar("AnyRequest", bound=RequestBody)

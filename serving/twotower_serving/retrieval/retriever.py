@@ -20,6 +20,7 @@ from twotower_core.spec.operations import SearchMode
 from twotower_features.lookup.users import UserFeatures
 from twotower_serving.index.index import Index
 from twotower_serving.retrieval import batch
+from twotower_serving.retrieval.frame_encoding import to_frame
 from twotower_serving.retrieval.online_features import OnlineFeatures
 from twotower_serving.retrieval.query_embedding import CLOCK_SKEW, EmbeddedRequests
 from twotower_serving.retrieval.request_encoding import (
@@ -125,7 +126,7 @@ class Retriever:
             catalogue = replace(catalogue, hours=None)
         vectors = self.index.items.vectors
         direction = vectors[[row]] / self._lengths[row]
-        direction[:, self.index.release.spec.model.dimensions :] = 0
+        direction[:, self.index.release.signature.model.dimensions :] = 0
 
         def cosine(_: Ints, rows: Ints, km: Floats | None) -> Floats:
             return inner_products(direction, vectors, rows) / self._lengths[rows]
@@ -162,8 +163,8 @@ class Retriever:
     ) -> pl.DataFrame:
         """See `batch.recommend`. It is always exact, in this process, and never degraded."""
         available = self._without(self.features.journal.closed())
-        frame = pl.DataFrame(requests)
-        return batch.recommend(self.spec, self.index, self.users, available, frame, k, only_new)
+        frame = to_frame(requests)
+        return batch.recommend(self.index, self.users, available, frame, k, only_new)
 
     def available(self) -> Bools:
         """For each catalogue row: it is available in the snapshot, and not closed since."""
@@ -182,12 +183,12 @@ class Retriever:
 
     def _prepare(self, request: RequestContext, user_id: str, seen: bool) -> _PreparedRequest:
         index = self.index
-        requests = encode_request(request, self.spec, index.release.spec, index.catalogue)
+        requests = encode_request(request, self.spec, index.release.signature, index.catalogue)
         trial = trial_events(request, user_id, int(requests.time[0]), self.spec)
         until = requests.time if request.time else requests.time + CLOCK_SKEW
         found = self.features.user(user_id, until, index, seen, trial)
         users = UserFeatures.cold(1) if found is None else found
-        embedded = EmbeddedRequests.of(index, requests, users)
+        embedded = EmbeddedRequests.of(index.release, index.catalogue, index.items, requests, users)
         return _PreparedRequest(embedded, users, ["features"] if found is None else [])
 
     def _excluded(self, request: RecommendRequest, users: UserFeatures) -> Ints:
@@ -254,6 +255,6 @@ class Retriever:
 
     @cached_property
     def _lengths(self) -> Floats:
-        tower = self.index.items.vectors[:, : self.index.release.spec.model.dimensions]
+        tower = self.index.items.vectors[:, : self.index.release.signature.model.dimensions]
         lengths: Floats = np.sqrt(np.einsum("ij,ij->i", tower, tower)).clip(1e-12)
         return lengths

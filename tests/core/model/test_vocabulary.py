@@ -37,7 +37,7 @@ def fitted(**model):
         "items": {"path": "i.csv", "id": "id", "features": FEATURES},
         "model": model,
     }
-    return Vocabulary.fit(Spec.parse(content, Path()), ITEMS)
+    return Vocabulary.fit(Spec.parse(content, Path()).signature, ITEMS)
 
 
 def tokens(vocabulary, name, *cells):
@@ -87,7 +87,7 @@ def test_a_users_own_encoder_sees_each_value_once(tmp_path):
     ENCODED.clear()
     vocabulary = fitted(encoders={"item.menu": f"{__name__}:letters"})
     vocabulary.save(tmp_path)
-    vocabulary = Vocabulary.load(vocabulary.spec, tmp_path)
+    vocabulary = Vocabulary.load(vocabulary.signature, tmp_path)
     menus = pl.Series(["ZZZ", None, "Hot PIZZA!", "ZZZ"])
     assert vocabulary.encode({"item.menu": menus}, 4).dense.tolist() == [
         [3, 3],

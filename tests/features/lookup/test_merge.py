@@ -44,7 +44,7 @@ def expected(user, time, tables, appended, retracted):
 @given(exported, sent, sent.map(lambda all: all[:3]), st.integers(1, 12), st.randoms())
 def test_a_read_follows_the_rules(tables, appended, retracted, limit, random):
     with tempfile.TemporaryDirectory() as home:
-        shop = Shop(Settings(Path(home)))
+        shop = Shop(Settings(home=Path(home)))
         shop.materialize(set(tables))
         calls = [(shop.journal.append, appended), (shop.journal.retract, retracted)]
         for call, batch in random.sample(calls * 2, 4):

@@ -34,7 +34,7 @@ import os, resource, signal
 from tests.features.shop import *
 from twotower_features import materialization
 materialization.register = lambda spec, settings: None
-shop = Shop(Settings(Path({str(settings.home)!r}), redis_url={settings.redis_url!r}))
+shop = Shop(Settings(home=Path({str(settings.home)!r}), redis_url={settings.redis_url!r}))
 {code}
 """
     root = ROOT
@@ -66,9 +66,9 @@ def test_a_failure_at_any_write_is_healed_by_the_next_run(tmp_path, monkeypatch,
 
     monkeypatch.setattr(SqliteDatabase, "_change", failing(SqliteDatabase._change))
     monkeypatch.setattr(OfflineTable, "_save", failing(OfflineTable._save))
-    Shop(Settings(tmp_path / "start")).materialize(FIRST, 10)
+    Shop(Settings(home=tmp_path / "start")).materialize(FIRST, 10)
     for step in itertools.count(1):
-        shop = Shop(Settings(shutil.copytree(tmp_path / "start", tmp_path / str(step))))
+        shop = Shop(Settings(home=shutil.copytree(tmp_path / "start", tmp_path / str(step))))
         writes_left = step
         try:
             shop.materialize(SECOND, 20)
@@ -96,7 +96,7 @@ materialize(shop.market({SECOND}), shop.settings, at(20), die)
 
 @pytest.mark.slow
 def test_a_disk_that_fills_is_named_and_then_healed(tmp_path):
-    shop = Shop(Settings(tmp_path))
+    shop = Shop(Settings(home=tmp_path))
     shop.materialize(FIRST, 10)
     code = """
 resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
@@ -137,7 +137,7 @@ def test_a_read_during_materializations_sees_each_event_once(shop):
 
 
 def test_a_writer_does_not_block_readers(tmp_path):
-    shop = Shop(Settings(tmp_path))
+    shop = Shop(Settings(home=tmp_path))
     shop.materialize(FIRST)
     with closing(sqlite3.connect(shop.repo / "online.db")) as writer:
         writer.execute("BEGIN EXCLUSIVE")
@@ -159,7 +159,7 @@ def test_a_newer_format_is_refused(shop):
 @pytest.mark.slow
 def test_redis_going_away_is_reported_and_recovered_from(tmp_path):
     port = free_port()
-    shop = Shop(Settings(tmp_path / "home", redis_url=f"redis://127.0.0.1:{port}"))
+    shop = Shop(Settings(home=tmp_path / "home", redis_url=f"redis://127.0.0.1:{port}"))
     with redis_server(tmp_path, port):
         shop.materialize(FIRST)
         shop.journal.append([live("bob", "c", 3)])
@@ -178,5 +178,5 @@ def test_redis_going_away_is_reported_and_recovered_from(tmp_path):
 
 def test_a_bad_redis_address_is_explained_and_not_repeated(tmp_path):
     with pytest.raises(InputError, match="should look like") as refusal:
-        Shop(Settings(tmp_path, redis_url="hunter2@127.0.0.1")).materialize(FIRST)
+        Shop(Settings(home=tmp_path, redis_url="hunter2@127.0.0.1")).materialize(FIRST)
     assert "hunter2" not in str(refusal.value)

@@ -101,7 +101,7 @@ def test_a_backfill_changes_nothing_after_its_own_time(shop):
 
 def test_a_new_database_is_filled_in_full(shop):
     shop.materialize(ORDERS, 10)
-    other = Shop(Settings(shop.settings.home.with_name("other")))
+    other = Shop(Settings(home=shop.settings.home.with_name("other")))
     shutil.copytree(shop.repo / "offline", other.repo / "offline")
     assert other.materialize(ORDERS, 20).users == 3
     assert other.history("bob") == [("c", 3)]
@@ -170,7 +170,7 @@ def test_erasure_leaves_no_trace_and_is_not_undone(shop):
 
 @pytest.mark.slow
 def test_erasure_outlives_the_database(tmp_path, redis_url, unregistered):
-    shop = Shop(Settings(tmp_path))
+    shop = Shop(Settings(home=tmp_path))
     erase_user(shop.spec, shop.settings, "ann")
     moved = Shop(replace(shop.settings, redis_url=redis_url))
     moved.materialize(ORDERS)

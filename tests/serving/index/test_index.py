@@ -13,7 +13,7 @@ from twotower_serving.index.snapshots import Snapshot, current, make_current, ta
 
 @pytest.fixture
 def home(tmp_path):
-    return Settings(tmp_path)
+    return Settings(home=tmp_path)
 
 
 def snapshots(market, home, count):

@@ -28,7 +28,7 @@ HOLDER = """
 import pathlib, sys
 from twotower_core.settings import Settings
 from twotower_serving.milvus_lite import connect
-with connect(Settings(pathlib.Path(sys.argv[1]))) as uri:
+with connect(Settings(home=pathlib.Path(sys.argv[1]))) as uri:
     print(uri, flush=True)
     input()
 """
@@ -40,7 +40,7 @@ def holder(home):
 
 
 def test_clients_share_one_owner_on_loopback_that_goes_with_the_last_of_them(tmp_path):
-    settings = Settings(tmp_path)
+    settings = Settings(home=tmp_path)
     with holder(tmp_path) as first, holder(tmp_path) as second:
         assert first.stdout.readline() == second.stdout.readline()
         (owner,) = milvus_owners(settings)
@@ -57,7 +57,7 @@ def test_clients_share_one_owner_on_loopback_that_goes_with_the_last_of_them(tmp
 
 
 def test_a_killed_owner_is_replaced_once_and_an_unfinished_load_is_never_seen(tmp_path):
-    settings = Settings(tmp_path)
+    settings = Settings(home=tmp_path)
 
     def die(done, total, note):
         owner.kill()
@@ -86,7 +86,7 @@ def test_a_killed_owner_is_replaced_once_and_an_unfinished_load_is_never_seen(tm
 
 def test_an_unreachable_server_is_reported_without_its_secrets(tmp_path):
     uri = f"http://user:hunter2@127.0.0.1:{free_port()}"
-    settings = Settings(tmp_path, milvus_uri=uri, milvus_token="hunter2")
+    settings = Settings(home=tmp_path, milvus_uri=uri, milvus_token="hunter2")
     with pytest.raises(MilvusDownError) as failure, Milvus.connect(settings):
         pass
     assert "hunter2" not in str(failure.value)
@@ -120,7 +120,7 @@ def importer(tmp_path):
 
         def run(token):
             settings = Settings(
-                tmp_path, milvus_uri=uri, milvus_token=token, milvus_bucket=str(tmp_path)
+                home=tmp_path, milvus_uri=uri, milvus_token=token, milvus_bucket=str(tmp_path)
             )
             (tmp_path / "twotower-import" / "items").mkdir(parents=True, exist_ok=True)
             bulk_import(settings, "items", VECTORS, PARTITIONS, unwatched)

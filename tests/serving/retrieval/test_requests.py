@@ -1,12 +1,8 @@
 from datetime import UTC, datetime
 
-import numpy as np
 import pytest
 
-from twotower_core.data.history import History
-from twotower_core.data.requests import Requests
 from twotower_core.errors import InputError
-from twotower_serving.retrieval.request_encoding import last_places
 from twotower_serving.retrieval.requests import EventsRequest, RecommendRequest
 
 
@@ -58,13 +54,3 @@ def test_a_time_with_no_offset_is_in_the_specs_zone():
     noon_utc = datetime(2024, 7, 1, 12, tzinfo=UTC)
     for time in ("2024-07-01T08:00", "2024-07-01T12:00Z", "2024-07-01T14:00+02:00", 1719835200):
         assert RecommendRequest(user_id="u", time=time).when("America/New_York") == noon_utc
-
-
-def test_a_request_with_no_place_takes_its_users_newest():
-    nan = np.nan
-    events = np.array([nan, 1, 2, nan, 3, 4, nan])
-    history = History(np.array([0, 3, 3, 4, 5, 6, 7]), None, None, None, events, -events)
-    given = np.array([nan, nan, nan, 9, nan, nan])
-    placed = last_places(Requests(None, given, -given, None, None, {}), history)
-    np.testing.assert_array_equal(placed.lat, [1, nan, nan, 9, 4, nan])
-    np.testing.assert_array_equal(placed.lon, -placed.lat)

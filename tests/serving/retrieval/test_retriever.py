@@ -24,7 +24,7 @@ ASKED = {"user_id": "u", "time": END}
 @pytest.fixture(scope="module")
 def shop(market, release, tmp_path_factory):
     """No item has a place or hours, each is on two shelves, and nothing is materialized."""
-    settings = Settings(tmp_path_factory.mktemp("shop"))
+    settings = Settings(home=tmp_path_factory.mktemp("shop"))
     nothing = [
         pl.lit(None, market.dataset.items[name].dtype).alias(name)
         for name in ("lat", "lon", "hours")

@@ -33,7 +33,7 @@ _names = itertools.count()
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    home = Settings(tmp_path_factory.mktemp("home"))
+    home = Settings(home=tmp_path_factory.mktemp("home"))
     with lite.connect(home):
         yield home
 

@@ -83,7 +83,8 @@ from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_training.ray_launch import train_on_ray
 spec = Spec.model_validate_json({market.spec.model_dump_json()!r})
-train_on_ray(Path("examples"), Path("out"), spec, Settings(Path.cwd()), run_id="1", progress=print)
+settings = Settings(home=Path.cwd())
+train_on_ray(Path("examples"), Path("out"), spec, settings, run_id="1", progress=print)
 """
     command = [program("python"), "-uc", script]
     options = {"cwd": tmp_path, "env": os.environ | trap.environment | family.environment}
@@ -118,7 +119,7 @@ def test_a_cluster_that_is_named_wrongly_is_explained(market, tmp_path, address,
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         settings = Settings(
-            tmp_path,
+            home=tmp_path,
             ray_address=address.format(port=deaf.getsockname()[1]),
             storage_uri=storage and str(tmp_path / storage),
         )

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from twotower import Project, TwotowerError
-from twotower.pipeline.pipelines import PIPELINES, run_step
+from twotower.pipeline.pipelines import PIPELINES, Step
+from twotower.pipeline.runner import run_step
 from twotower_serving.index.milvus import lite
 
 pytestmark = pytest.mark.slow
@@ -39,7 +40,7 @@ def die_in_step(spec, step, at_rename):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(watch)
-    run_step(spec, "retrain", "fragile", step, cutoff=None, local=True)
+    run_step(spec, "retrain", "fragile", Step[step], cutoff=None, local=True)
 
 
 def run_without_space(spec, most_bytes):
@@ -50,7 +51,7 @@ def run_without_space(spec, most_bytes):
 def test_kill_9_in_every_step(shop):
     before = shop.feed()
     with lite.connect(shop.project.settings):
-        for step in PIPELINES["retrain"]:
+        for step in (each.name for each in PIPELINES["retrain"]):
             at_rename = 3 if step == "validate" else 2
             assert in_a_process(die_in_step, shop.path, step, at_rename) == -signal.SIGKILL, step
             feed = shop.feed()
@@ -59,7 +60,7 @@ def test_kill_9_in_every_step(shop):
             else:
                 assert (feed["release"], feed["items"]) == ("1", before["items"]), step
             if step != "tidy":
-                run_step(shop.path, "retrain", "fragile", step, cutoff=None, local=True)
+                run_step(shop.path, "retrain", "fragile", Step[step], cutoff=None, local=True)
 
         assert shop.project.registry.aliases() == {"champion": "2", "challenger": "2"}
         assert shop.run().version == shop.feed()["release"] == "3"

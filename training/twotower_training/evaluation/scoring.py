@@ -83,7 +83,7 @@ def recommender_of(
         # Only the ablation with a table of user ids reads this column.
         user = {"user": market.log.user_ids.gather(sessions.user)}
         requests = replace(sessions.requests, columns={**sessions.requests.columns, **user})
-        history = sessions.history(market.log, release.spec.model.history)
+        history = sessions.history(market.log, release.signature.model.history)
         queries = release.embed_queries(catalogue, items, requests, history)
 
         def similarity(at: Ints, rows: Ints, km: Floats | None) -> Floats:

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from twotower_core.errors import TwotowerError
 from twotower_core.privacy import private_ray
+from twotower_core.release_manifest import sha256_of
 from twotower_core.runtime.child_process import child_process
 from twotower_core.runtime.files import atomic, remove
 from twotower_core.runtime.progress import Progress, unwatched
@@ -64,8 +65,7 @@ def _fingerprint(folder: Path, run_id: str) -> str:
     """A digest of a run and its arrays, for a name: Ray resumes any run of the same name."""
     digest = hashlib.sha256(run_id.encode())
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(sha256_of(path).encode())
     return digest.hexdigest()[:16]
 
 

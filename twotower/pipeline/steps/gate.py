@@ -7,9 +7,12 @@ import polars as pl
 
 from twotower.pipeline.gate.comparison import GateComparison
 from twotower.pipeline.gate.verdict import GateCheck, Outcome, Verdict
+from twotower.pipeline.results import (
+    Indexed,
+    Judged,
+    Registered,
+)
 from twotower.pipeline.runs import Run
-from twotower.pipeline.steps.index import index_of
-from twotower.pipeline.steps.train import saved_outcomes
 from twotower_core.errors import TwotowerError
 from twotower_core.runtime.threads import one_thread
 from twotower_serving.index.index import Index
@@ -26,27 +29,28 @@ _SCORE_TOLERANCE = 0.01
 
 
 @one_thread()
-def gate(run: Run) -> str:
-    record = run.record
-    assert record.version
-    comparison = GateComparison(
-        run.spec.gate, saved_outcomes(run, CHALLENGER), saved_outcomes(run, REORDER)
-    )
-    index = index_of(run, record.version)
+def gate(run: Run, registered: Registered, indexed: Indexed) -> Judged:
+    comparison = GateComparison(run.spec.gate, _outcomes(run, CHALLENGER), _outcomes(run, REORDER))
+    index = run.index(registered.version, indexed.snapshot)
     findings = [
         *_quality(run, comparison),
-        comparison.after_fine_tuning(saved_outcomes(run, "final")),
+        comparison.after_fine_tuning(_outcomes(run, "final")),
         _completeness(index),
         _agreement(run, index),
     ]
     outcome, headline = _decide(run, all(each.passed is not False for each in findings))
-    record.verdict = Verdict(outcome=outcome, headline=headline, findings=findings)
+    verdict = Verdict(outcome=outcome, headline=headline, findings=findings)
     run.registry.describe(
-        record.version,
+        registered.version,
         "\n".join([headline, "", *(f"- **{each.name}**: {each.detail}" for each in findings)]),
         {"gate": outcome, _LEADS_TAG: json.dumps(comparison.leads())},
     )
-    return "\n".join([headline, *(each.detail for each in findings if each.passed is None)])
+    notes = (each.detail for each in findings if each.passed is None)
+    return Judged(summary="\n".join([headline, *notes]), verdict=verdict)
+
+
+def _outcomes(run: Run, method: str) -> pl.DataFrame:
+    return pl.read_parquet(run.outcomes_file(method), glob=False)
 
 
 def _quality(run: Run, comparison: GateComparison) -> list[GateCheck]:
@@ -54,7 +58,7 @@ def _quality(run: Run, comparison: GateComparison) -> list[GateCheck]:
     if champion is None:
         return [comparison.against_rule(None)]
     if run.record.compared:
-        return comparison.against_champion(saved_outcomes(run, CHAMPION))
+        return comparison.against_champion(_outcomes(run, CHAMPION))
     detail = (
         f"It was not compared with version {champion}, which needs "
         f"{run.spec.gate.min_sessions:,} sessions that the champion has not learned from."

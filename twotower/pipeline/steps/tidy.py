@@ -2,32 +2,32 @@
 
 import time
 
+from twotower.pipeline.results import Indexed, Registered, StepResult
 from twotower.pipeline.runs import RECORD, WORK, Run, runs_folder
 from twotower_core.runtime.files import DRAFT_PREFIX, remove, write_text
-from twotower_features.materialization import materialize
+from twotower_features.materialization.materialize import prune
 
 RUNS_KEPT = 10  # Of each pipeline. Every report stays in MLflow.
 ABANDONED_AFTER_SECONDS = 2 * 24 * 3600
 
 
-def tidy(run: Run) -> str:
+def tidy(run: Run) -> StepResult:
     reported = _report(run) if run.record.version else ""
     if run.record.pipeline != "features":
         _prune_releases(run)
-    materialize.prune(run.spec, run.settings)
+    prune(run.spec, run.settings)
     _prune_runs(run)
-    return f"{reported}old files pruned"
+    return StepResult(summary=f"{reported}old files pruned")
 
 
 def _report(run: Run) -> str:
-    from twotower.pipeline.steps.index import index_of
     from twotower.report.render import render_report
 
-    assert run.record.version and run.record.mlflow_run
-    index = index_of(run, run.record.version)
+    registered = run.record.result(Registered)
+    index = run.index(registered.version, run.record.result(Indexed).snapshot)
     vectors = index.release.exported(index.items.vectors)
     write_text(run.report, render_report(run.record, index.catalogue, vectors))
-    run.registry.attach(run.record.mlflow_run[1], run.report)
+    run.registry.attach(registered.mlflow_run[1], run.report)
     return "report written, "
 
 

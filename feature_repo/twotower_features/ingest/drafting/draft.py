@@ -14,7 +14,8 @@ from tzfpy import get_tz
 
 from twotower_core.errors import InputError
 from twotower_core.spec import Spec
-from twotower_core.spec.tables import Location, Source
+from twotower_core.spec.signature import Location
+from twotower_core.spec.tables import Source
 from twotower_features.ingest.drafting import guesses
 from twotower_features.ingest.drafting.guesses import by_name
 from twotower_features.ingest.loader import Loader

@@ -6,7 +6,7 @@ from typing import Literal
 
 import polars as pl
 
-from twotower_core.spec.tables import FeatureKind
+from twotower_core.spec.signature import KindName
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.sources.headers import squashed
 from twotower_features.ingest.values import cells
@@ -113,7 +113,7 @@ def is_time(table: RawTable, name: str) -> bool:
     return True  # Only the order of its parts is in doubt.
 
 
-def feature_kind(table: RawTable, name: str) -> FeatureKind | None:
+def feature_kind(table: RawTable, name: str) -> KindName | None:
     """None for what a model cannot learn from: constants, unique codes, times and links."""
     values, label = _values(table, name), squashed(name)
     distinct = values.n_unique()

@@ -3,6 +3,7 @@
 import polars as pl
 
 from twotower_core.spec import tables
+from twotower_core.spec.signature import Kinds, Location
 from twotower_features.ingest.raw_table import RawTable
 
 
@@ -15,7 +16,7 @@ def named(key: str, section: tables.Source, *parts: str) -> dict[str, str]:
                 names[column] = f"{key}.{part}"
             case dict(columns):
                 names |= dict.fromkeys(columns, f"{key}.{part}")
-            case tables.Location() | tables.Listed() | tables.Kinds() as nested:
+            case Location() | tables.Listed() | Kinds() as nested:
                 for inner, column in nested.model_dump(
                     exclude={"weights"}, exclude_none=True
                 ).items():

@@ -7,7 +7,8 @@ import polars as pl
 
 from twotower_core.data.dataset import EVENT_KEY
 from twotower_core.errors import InputError
-from twotower_core.spec.tables import Events, Kinds
+from twotower_core.spec.signature import Kinds
+from twotower_core.spec.tables import Events
 from twotower_features.ingest.joins import assemble
 from twotower_features.ingest.loader import Loader
 from twotower_features.ingest.raw_table import RawTable
@@ -33,7 +34,7 @@ def read_events(
         table = _with_dates(table, events.date, events.time)
     table = _with_times(table, events.time, cutoff)
     if events.kind:
-        table = _with_kinds(table, events.kind, events.default_kind)
+        table = _with_kinds(table, events, events.kind)
     table = table.add(user=table.ids(events.user), item=table.ids(events.item))
     advice = f"To leave out guests, set `events.where` to '\"{events.user}\" IS NOT NULL'."
     table = table.reject(table.clean["user"].is_null(), "with no user", advice=advice)
@@ -93,13 +94,9 @@ def _with_times(table: RawTable, column: str, cutoff: datetime | None) -> RawTab
     return table
 
 
-def _with_kinds(table: RawTable, kinds: Kinds, default: str) -> RawTable:
-    written = table.feature(kinds.column, "category").fill_null(default)
-    known = {kind.casefold(): kind for kind in kinds.weights}
-    meant = {
-        each: each if each in kinds.weights else known.get(each.casefold())
-        for each in written.unique()
-    }
+def _with_kinds(table: RawTable, events: Events, kinds: Kinds) -> RawTable:
+    written = table.labels(kinds.column).fill_null(events.default_kind)
+    meant = {each: events.kind_named(each) for each in written.unique()}
     table = table.add(kind=written.replace_strict(meant, return_dtype=pl.String))
     if others := sorted(each for each, kind in meant.items() if kind is None):
         problem = f"`{kinds.column}` has kinds that `events.kind.weights` lacks: "

@@ -4,7 +4,7 @@ import polars as pl
 from tzfpy import get_tz
 
 from twotower_core.errors import InputError
-from twotower_core.spec.tables import Location
+from twotower_core.spec.signature import Location
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.values.cells import as_written, without
 

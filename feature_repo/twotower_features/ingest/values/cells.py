@@ -2,14 +2,16 @@
 
 import polars as pl
 
+from twotower_core.data.columns import label_column, lost_digits, text_column
+from twotower_core.data.feature_kinds import NUMBER, TAGS
+from twotower_core.normalization import PADDING
+
 _PLACEHOLDERS = ["na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-"]
 _FLAGS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "on", "active", "open", "available"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "off", "inactive", "closed"], False),
     "unavailable": False,
 }
-_WHOLE_FLOAT = r"^(-?[0-9]+)(\.0+|,00?)$"
-_FRACTION = r"^[0-9]+[.,]0*[1-9][0-9]*$"
 _UUID = "^(.{8})(.{4})(.{4})(.{4})(.{12})$"
 _NUMBERS = {
     ".": r"^[-+]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE][-+]?\d+)?$",
@@ -32,7 +34,7 @@ def trimmed(column: pl.Series, missing: tuple[str, ...] = ()) -> pl.Series:
     if column.dtype in (pl.Categorical, pl.Enum, pl.Null):
         column = column.cast(pl.String)
     if column.dtype == pl.String:
-        column = column.str.strip_chars(" \t\r\n\0\xa0\ufeff")
+        column = column.str.strip_chars(PADDING)
         return without(column, column.is_in(["", *missing]) if missing else column == "")
     if column.dtype.is_numeric() and missing:
         markers = pl.Series(missing).cast(pl.Float64, strict=False).drop_nulls()
@@ -69,42 +71,29 @@ def as_written(column: pl.Series) -> pl.Series:
 
 
 def to_text(column: pl.Series) -> pl.Series:
-    return as_written(column).str.replace_all("\xa0", " ", literal=True).str.normalize("NFC")
+    return text_column(_plain(column))
 
 
 def to_labels(column: pl.Series) -> pl.Series:
-    """As written, but for the `.0` that a float export adds to a column of whole numbers."""
-    text = as_written(column)
-    if text.str.contains(_WHOLE_FLOAT).any() and not text.str.contains(_FRACTION).any():
-        return text.str.replace(_WHOLE_FLOAT, "$1")
-    return text
+    return label_column(_plain(column))
 
 
 def to_ids(column: pl.Series) -> pl.Series:
-    if column.dtype.is_integer():
-        return column.cast(pl.String)
-    if column.dtype.is_float():
-        rounded = column.abs() >= 2 ** (53 if column.dtype == pl.Float64 else 24)
-    else:
-        column = as_written(column)
-        if not column.str.contains("[.,]").any():
-            return column
-        rounded = column.str.contains(r"^\d[.,]\d+[eE]\+\d+$")
-    if rounded.any():
+    column = _plain(column)
+    if (rounded := lost_digits(column)).any():
         raise CellError(rounded, "an id that lost digits as a float. Export the column as text")
-    return to_labels(column)
+    return label_column(column)
 
 
 def to_numbers(column: pl.Series, decimal: str | None = None) -> pl.Series:
-    """One decimal mark holds for the whole column. Without `decimal`, some cell must settle it."""
-    if column.dtype.is_numeric() or column.dtype == pl.Boolean:
-        numbers = column.cast(pl.Float64)
-    else:
+    """The numbers, under one decimal mark. Without `decimal`, some cell must settle which."""
+    numbers = column
+    if not (column.dtype.is_numeric() or column.dtype == pl.Boolean):
         text = as_written(column)
         numbers = text.cast(pl.Float64, strict=False)
         if decimal == "," or numbers.null_count() > text.null_count():
             numbers = _typed_numbers(text, decimal)
-    return without(numbers, ~numbers.is_finite())
+    return NUMBER.column(numbers)
 
 
 def to_flags(column: pl.Series) -> pl.Series:
@@ -113,20 +102,12 @@ def to_flags(column: pl.Series) -> pl.Series:
 
 
 def to_tags(column: pl.Series) -> pl.Series:
-    """From lists, or from text such as `a, b`, `a|b`, `["a", "b"]` and `{a,b}`."""
-    if _is_flat_list(column):
-        tags = column.cast(pl.List(pl.String))
-    else:
-        text = to_text(to_labels(column))
-        separator = max("|;,", key=lambda each: text.str.contains(each, literal=True).sum())
-        items = text.str.extract(r"(?s)^[\[{](.*)[\]}]$")
-        listed = items.str.extract_all(r""""[^"]*"|'[^']*'|[^,\s][^,]*""").list.eval(
-            pl.element().str.strip_chars("\"'")
-        )
-        tags = listed.zip_with(items.is_not_null(), text.str.split(separator))
-    tag = pl.element().str.strip_chars()
-    tags = tags.list.eval(tag.filter(tag != "")).list.unique(maintain_order=True)
-    return without(tags, tags.list.len() == 0).alias(column.name)
+    return TAGS.column(column if _is_flat_list(column) else _plain(column))
+
+
+def _plain(column: pl.Series) -> pl.Series:
+    """Numbers as they are, and anything else as text."""
+    return column if column.dtype.is_numeric() else as_written(column)
 
 
 def _is_flat_list(column: pl.Series) -> bool:

@@ -1,0 +1,113 @@
+"""The signature: the part of a spec that a trained model depends on, and that a release stores.
+
+It has the model's settings, the features with their columns and kinds, the kinds of event and the
+time zone. It has no paths and no schedules.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat
+
+from twotower_core.normalization import normalize_label
+from twotower_core.spec.learning import Model
+from twotower_core.strict import StrictModel
+
+KindName = Literal["category", "number", "tags", "text"]
+
+
+class Location(StrictModel):
+    lat: str
+    """The column of latitudes, in degrees."""
+    lon: str
+    """The column of longitudes, in degrees."""
+
+
+class Kinds(StrictModel):
+    column: str
+    """The column that says what kind of event a row is."""
+    weights: dict[str, NonNegativeFloat] = Field(min_length=1)
+    """How much each kind counts."""
+
+
+class Inputs(StrictModel):
+    """What the model reads from one table."""
+
+    prefix: ClassVar[str]
+
+    features: dict[str, KindName] = Field(default_factory=dict)
+    """Columns for the model, each with its kind."""
+
+    @property
+    def feature_columns(self) -> dict[str, KindName]:
+        """The features under the names they have in a `Dataset`, such as `item.cuisine`."""
+        return {f"{self.prefix}.{name}": kind for name, kind in self.features.items()}
+
+
+class EventInputs(Inputs):
+    prefix = "context"
+
+    location: Location | None = None
+    """Where the user was."""
+    kind: Kinds | None = None
+    """Clicks, orders and the like."""
+    query: str | None = None
+    """The column of search text."""
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return self.kind.weights if self.kind else {"order": 1.0}
+
+    @property
+    def default_kind(self) -> str:
+        """The kind of an event that names none: the one that counts most."""
+        return max(self.weights, key=self.weights.__getitem__)
+
+    def kind_named(self, name: str) -> str | None:
+        """The kind that a name stands for in any spelling or case, or None if there is none."""
+        if name in self.weights:
+            return name
+        return next((kind for kind in self.weights if _folded(kind) == _folded(name)), None)
+
+
+class ItemInputs(Inputs):
+    prefix = "item"
+
+    location: Location | None = None
+    """Where the item is."""
+
+
+class UserInputs(Inputs):
+    prefix = "user"
+
+
+class Signature(StrictModel):
+    timezone: str
+    model: Model
+    events: EventInputs
+    items: ItemInputs
+    users: UserInputs
+
+    @classmethod
+    def of(cls, spec: Mapping[str, Any]) -> Self:
+        """The signature within a dumped spec, whatever other keys that has."""
+        tables: dict[str, type[Inputs]] = {
+            "events": EventInputs,
+            "items": ItemInputs,
+            "users": UserInputs,
+        }
+        inputs = {
+            table: {key: spec[table][key] for key in section.model_fields if spec[table]}
+            for table, section in tables.items()
+        }
+        return cls.model_validate({"timezone": spec["timezone"], "model": spec["model"], **inputs})
+
+    @property
+    def feature_columns(self) -> dict[str, KindName]:
+        """The features of all tables, under the names they have in a `Dataset`."""
+        tables = self.items, self.users, self.events
+        return {name: kind for table in tables for name, kind in table.feature_columns.items()}
+
+
+def _folded(kind: str) -> str:
+    return (normalize_label(kind) or "").casefold()

@@ -1,0 +1,30 @@
+"""Score the challenger on sessions that neither it nor the champion has learned from."""
+
+from twotower.pipeline.champion import working_champion
+from twotower.pipeline.results import Evaluated, Trained
+from twotower.pipeline.runs import Run
+from twotower_core.data.clock import to_micros
+from twotower_core.runtime.threads import one_thread
+from twotower_serving.registry.versions import CHALLENGER, CHAMPION
+from twotower_training.evaluation import scoring
+from twotower_training.evaluation.results import REORDER
+
+
+@one_thread()
+def evaluate(run: Run, trained: Trained) -> Evaluated:
+    split, releases = to_micros(trained.split), {CHALLENGER: run.model.scored}
+    if trained.compared and (champion := working_champion(run, trained.champion)):
+        releases[CHAMPION] = champion
+    scored = scoring.evaluate(run.market, split, releases, run.progress)
+    evaluation = scored.summary
+
+    outcomes = {name: scored.outcomes[name] for name in (*releases, REORDER)}
+    outcomes["final"] = scoring.outcomes_of(run.market, split, run.model.final)
+    for name, frame in outcomes.items():
+        frame.write_parquet(run.outcomes_file(name))
+    summary = (
+        f"recall@10 {evaluation.mean(CHALLENGER, 'recall@10'):.3f} "
+        f"(reorder rule {evaluation.mean(REORDER, 'recall@10'):.3f}) "
+        f"on {evaluation.overall.sessions:,} held-out sessions"
+    )
+    return Evaluated(summary=summary, evaluation=evaluation)
