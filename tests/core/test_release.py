@@ -7,6 +7,7 @@ import pytest
 from scipy.stats import ortho_group
 
 from twotower_core.data.catalogue import Catalogue
+from twotower_core.data.history import History
 from twotower_core.errors import TwotowerError
 from twotower_core.model.popularity import COUNTS, Popularity
 from twotower_core.model.score import score

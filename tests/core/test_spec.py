@@ -40,3 +40,38 @@ def test_a_bad_spec_names_its_fault(tmp_path, text, message):
 def test_a_missing_spec_is_bad_input(tmp_path):
     with pytest.raises(InputError, match="No such file"):
         Spec.load(tmp_path / "nowhere.yaml")
+
+
+def signed(**sections):
+    kinds = {"column": "action", "weights": {"click": 0.2, "order": 1}}
+    events = {"path": "e", "user": "u", "item": "i", "time": "t", "kind": kinds, "query": "q"}
+    users = {"path": "u", "id": "u", "features": {"age": "number"}}
+    content = {"name": "shop", "events": events | sections.pop("events", {}), "users": users}
+    return Spec.parse(content | sections, Path("folder"))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"timezone": "Asia/Muscat"},
+        {"model": {"history": 1}},
+        {"users": {"path": "new", "id": "u", "features": {"age": "category", "plan": "text"}}},
+        {"events": {"kind": None, "query": None, "location": {"lat": "y", "lon": "x"}}},
+        {"events": {"kind": {"column": "type", "weights": {"buy": 1}}}},
+    ],
+)
+def test_an_edited_spec_can_stand_under_the_earlier_signature(edit):
+    edited, signature = signed(**edit), signed().signature
+    assert edited.signature != signature == edited.under(signature).signature
+    assert (edited.signature.tables_key == signature.tables_key) == ("model" in edit)
+    assert edited.under(signature).users.path == edited.users.path
+    assert edited.under(signature).folder == Path("folder")
+
+
+def test_a_renamed_column_is_followed_and_a_missing_table_is_named():
+    kinds = {"column": "type", "weights": {"click": 0.2, "order": 1}}
+    renamed = signed(events={"query": "search", "kind": kinds})
+    assert renamed.signature.tables_key == signed().signature.tables_key
+    assert renamed.under(signed().signature) == renamed
+    with pytest.raises(InputError, match="the table `users`"):
+        signed(users=None).under(signed().signature)

@@ -4,6 +4,8 @@ It has the model's settings, the features with their columns and kinds, the kind
 time zone. It has no paths and no schedules.
 """
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
@@ -107,6 +109,20 @@ class Signature(StrictModel):
         """The features of all tables, under the names they have in a `Dataset`."""
         tables = self.items, self.users, self.events
         return {name: kind for table in tables for name, kind in table.feature_columns.items()}
+
+    @property
+    def tables_key(self) -> str:
+        """A digest that is the same for signatures under which the tables read the same.
+
+        The model's settings do not count, nor which columns hold places, kinds and search text.
+        """
+        parts = [
+            self.timezone,
+            self.feature_columns,
+            self.events.kind and self.events.weights,
+            *map(bool, (self.events.location, self.events.query, self.items.location)),
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _folded(kind: str) -> str:

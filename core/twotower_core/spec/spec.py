@@ -62,6 +62,30 @@ class Spec(StrictModel):
     def user_features(self) -> dict[str, KindName]:
         return self.users.feature_columns if self.users else {}
 
+    def under(self, signature: Signature) -> Self:
+        """This spec with a release's signature in place of its own, to read the tables for it.
+
+        Where both read places, search text or the same kinds, this spec says in which columns.
+        """
+        update: dict[str, Any] = {"timezone": signature.timezone, "model": signature.model}
+        for name in ("events", "items", "users"):
+            table, needed = getattr(self, name), dict(getattr(signature, name))
+            if table is None:
+                if any(needed.values()):
+                    raise InputError(f"It reads the table `{name}`, which the spec no longer has.")
+                continue
+            for key in ("location", "query"):
+                if needed.get(key) and getattr(table, key):
+                    del needed[key]
+            if (
+                (kinds := needed.get("kind"))
+                and table.kind
+                and kinds.weights.keys() == table.weights.keys()
+            ):
+                needed["kind"] = kinds.model_copy(update={"column": table.kind.column})
+            update[name] = table.model_copy(update=needed)
+        return self.model_copy(update=update)
+
     @classmethod
     def load(cls, path: str | Path) -> Self:
         path = Path(path)
