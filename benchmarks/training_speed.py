@@ -37,7 +37,7 @@ Steps = Callable[[list[BatchPlan]], object]
 
 @contextmanager
 def ours(trainer: Trainer, until: int) -> Iterator[Steps]:
-    yield lambda draws: trainer.learn(draws, np.ones(len(draws)), until)
+    yield lambda draws: trainer.train(draws, np.ones(len(draws)), until)
 
 
 @contextmanager

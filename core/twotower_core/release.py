@@ -16,6 +16,7 @@ from twotower_core.data.catalogue import NOT_LISTED, Catalogue
 from twotower_core.data.history import History
 from twotower_core.data.market import Market
 from twotower_core.data.requests import Requests
+from twotower_core.data.trained_inputs import TrainedInputs
 from twotower_core.model.default_requests import default_requests
 from twotower_core.model.history_features import HistoryFeatures, local_minute
 from twotower_core.model.popularity import Popularity
@@ -36,6 +37,7 @@ _USERS_ALIGNED = 1000
 class Release:
     vocabulary: Vocabulary
     towers: Towers
+    inputs: TrainedInputs
     ablation: Ablation
     trained_through: datetime  # It has learned from events before this time only.
     rotation: Floats  # Orthogonal; applied by `exported`.
@@ -51,7 +53,8 @@ class Release:
     @torch.inference_mode()
     def embed_items(self, catalogue: Catalogue, popularity: Popularity) -> ItemVectors:
         """The item tower's output. An item new to it goes by its content and place."""
-        encoded = self.vocabulary.encode(item_columns(catalogue), len(catalogue))
+        catalogue = self.inputs.catalogue(catalogue)
+        encoded = self.vocabulary.encode(self.inputs.known(item_columns(catalogue)), len(catalogue))
         vectors, traits = [], []
         for start in range(0, len(catalogue), _ITEMS_AT_ONCE):
             rows = np.arange(start, min(start + _ITEMS_AT_ONCE, len(catalogue)))
@@ -67,9 +70,11 @@ class Release:
         self, catalogue: Catalogue, items: ItemVectors, requests: Requests, history: History
     ) -> Queries:
         """The query tower's output. Memory grows with `history`: pass a few million events."""
-        count = len(requests)
-        if not self.ablation.history:
-            history = History.empty(count)
+        count, inputs = len(requests), self.inputs
+        history = (
+            inputs.history(history, requests) if self.ablation.history else History.empty(count)
+        )
+        catalogue, requests = inputs.catalogue(catalogue), inputs.requests(requests)
         habits = HistoryFeatures.of(
             catalogue, requests, local_minute(requests, self.signature.timezone), history
         )
@@ -77,7 +82,7 @@ class Release:
         traits = torch.from_numpy(items.traits.take(habits.rows, axis=0))
         embedded, distance, repeat = self.towers.queries(
             self.towers.table,
-            self.vocabulary.encode(requests.columns, count),
+            self.vocabulary.encode(inputs.known(requests.columns), count),
             requests,
             habits,
             HistoryItems(*traits.split_with_sizes([size, traits.shape[1] - size], 1)),
@@ -86,7 +91,8 @@ class Release:
         vectors, own = embedded.numpy(), items.vectors.take(habits.rows, axis=0)
         inner = np.einsum("pw,pw->p", vectors.take(owners_of(habits.offsets), axis=0), own)
         bonus = repeat.bonus(torch.from_numpy(inner)).numpy()
-        return Queries(vectors, distance.numpy(), habits.offsets, habits.rows, bonus)
+        weights = distance.numpy() if inputs.distances else np.zeros(distance.shape, np.float32)
+        return Queries(vectors, weights, habits.offsets, habits.rows, bonus)
 
     def exported(self, vectors: Floats) -> Floats:
         """The towers' own output among item or query vectors, in the space that releases share."""
@@ -137,6 +143,7 @@ class Release:
             save_file({**self.towers.state_dict(), "rotation": rotation}, draft / _WEIGHTS)
             Manifest(
                 signature=self.signature,
+                inputs=self.inputs,
                 ablation=self.ablation,
                 trained_through=self.trained_through,
                 sha256={path.name: sha256_of(path) for path in sorted(draft.iterdir())},
@@ -155,8 +162,22 @@ class Release:
             towers.load_state_dict(weights)
         if manifest.format == 1:
             vocabulary = vocabulary.renormalized()
-        return cls(vocabulary, towers.eval(), manifest.ablation, manifest.trained_through, rotation)
+        inputs = manifest.inputs or _inputs_of_format_1(manifest.signature, towers)
+        return cls(
+            vocabulary, towers.eval(), inputs, manifest.ablation, manifest.trained_through, rotation
+        )
 
 
 def item_columns(catalogue: Catalogue) -> dict[str, pl.Series]:
     return catalogue.items.to_dict()
+
+
+def _inputs_of_format_1(signature: Signature, towers: Towers) -> TrainedInputs:
+    """What a release that does not say must have seen. Untrained place weights are all equal."""
+    searches = ["query"] if signature.events.query else []
+    return TrainedInputs(
+        columns=(ITEM_ID, *searches, *signature.feature_columns),
+        request_places=len(towers.query_place.unique()) > 1,
+        item_places=len(towers.item_place.unique()) > 1,
+        dates_in=None,
+    )

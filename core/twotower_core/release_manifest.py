@@ -11,6 +11,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from twotower_core.data.trained_inputs import TrainedInputs
 from twotower_core.errors import TwotowerError
 from twotower_core.spec.signature import Signature
 
@@ -33,6 +34,7 @@ class Ablation:
 class Manifest(BaseModel, frozen=True):
     format: int = FORMAT  # The one that the release was written in.
     signature: Signature
+    inputs: TrainedInputs | None = None  # Format 1 did not record them.
     ablation: Ablation
     trained_through: datetime
     sha256: dict[str, str]  # Of each other file.

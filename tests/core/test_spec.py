@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from twotower_core.errors import InputError

@@ -52,8 +52,8 @@ def test_a_pass_holds_each_session_once_and_a_batch_is_mostly_one_city(market):
         examples = examples_of(market, market.end, ablation)
         draws = planned(examples, range(len(examples.timeline.times) - 1), 8, random())
         rows = np.concatenate([draw.rows for draw in draws])
-        assert sorted(rows) == list(range(len(market.sessions)))
-        return np.median([np.ptp(market.sessions.requests.lon[draw.rows]) for draw in draws])
+        assert sorted(rows) == list(range(len(examples.sessions)))
+        return np.median([np.ptp(examples.sessions.requests.lon[draw.rows]) for draw in draws])
 
     assert spread(Ablation()) < 1 < spread(Ablation(spatial_batches=False))
 

@@ -61,7 +61,9 @@ def test_training_scores_as_serving_does(market, release):
     batch = batches.build(examples, draw, market.end, np.random.default_rng(0), dropout=None)
     trained = forward(examples.start.towers, examples, batch).scores.detach().numpy()
 
-    model, sessions = examples.start, market.sessions.take(draw.rows)
+    first_events = [each.events[each.offsets[:-1]] for each in (market.sessions, examples.sessions)]
+    in_market = np.flatnonzero(np.isin(*first_events))
+    model, sessions = examples.start, market.sessions.take(in_market[draw.rows])
     popularity = Popularity.of(market, examples.timeline.times[period])
     items = model.embed_items(market.catalogue, popularity)
     history = sessions.history(market.log, model.signature.model.history)

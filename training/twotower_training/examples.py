@@ -5,7 +5,7 @@ before it began, so none sees the future, and the model learns to live with stal
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -19,9 +19,11 @@ from twotower_core.arrays import Floats, Ints
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import EPOCH
 from twotower_core.data.event_log import EventLog
+from twotower_core.data.influence import fair_share
 from twotower_core.data.market import Market
 from twotower_core.data.requests import Requests
 from twotower_core.data.sessions import Sessions
+from twotower_core.data.trained_inputs import TrainedInputs
 from twotower_core.errors import InputError
 from twotower_core.geo.cells import spatial_order
 from twotower_core.model.history_features import local_minute
@@ -77,7 +79,7 @@ class Examples:
         return cls(
             start=start,
             settings=Training.model_validate_json((folder / "training.json").read_bytes()),
-            catalogue=Catalogue.of(items, start.signature.timezone),
+            catalogue=start.inputs.catalogue(Catalogue.of(items, start.signature.timezone)),
             log=EventLog(user_ids=pl.Series(dtype=pl.String), **read("log")),
             sessions=Sessions(Requests(**read("requests"), columns={}), **read("sessions")),
             items=Encoded(**read("items")),
@@ -96,11 +98,7 @@ def prepare(
     ablation: Ablation = Ablation(),  # noqa: B008
 ) -> None:
     """Write what `loop.train` needs. Nothing about the time before `split` depends on the rest."""
-    catalogue, sessions = market.catalogue, market.sessions
-    # A visit can start before the split and open a session after it, with a new search or shelf.
-    opened = market.log.time[sessions.events[sessions.offsets[:-1]]]
-    if (late := (sessions.requests.time < split) & (opened >= split)).any():
-        sessions = sessions.take(np.flatnonzero(~late))
+    catalogue, sessions = market.catalogue, _targets(market, split)
     before = int(sessions.requests.time.searchsorted(split))
     if before < 2:
         raise InputError(
@@ -115,19 +113,21 @@ def prepare(
     columns = dict(sessions.requests.columns)
     if not ablation.history:
         columns[USER_ID] = market.log.user_ids.gather(sessions.user)
-    seen = {name: column[:before] for name, column in columns.items()}
-    vocabulary = Vocabulary.fit(
-        market.spec.signature,
-        item_columns(catalogue) | seen,
-        warm_start.vocabulary if warm_start else None,
+    seen = item_columns(catalogue) | {name: column[:before] for name, column in columns.items()}
+    earlier = warm_start.vocabulary if warm_start else None
+    vocabulary = Vocabulary.fit(market.spec.signature, seen, sessions.user[:before], earlier)
+    inputs = TrainedInputs.of(
+        catalogue, replace(sessions.requests, columns={}).take(np.arange(before)), seen
     )
-    contexts, context = _distinct(columns, len(sessions))
+    masked = replace(inputs.requests(sessions.requests), time=sessions.requests.time)
+    sessions = replace(sessions, requests=masked)  # Sessions stay on their side of the split.
+    contexts, context = _distinct(inputs.known(columns), len(sessions))
     timeline = _timeline(market, sessions.requests, split, vocabulary, ablation)
 
     with atomic(folder) as draft:
         draft.mkdir()
         settings = market.spec.training
-        start = _start(vocabulary, ablation, timeline, split, settings.seed, warm_start)
+        start = _start(vocabulary, inputs, ablation, timeline, split, settings.seed, warm_start)
         start.save(draft / "start")
         (draft / "training.json").write_text(settings.model_dump_json())
         catalogue.items.write_parquet(draft / "items.parquet")
@@ -142,6 +142,17 @@ def prepare(
         }
         for name, part in parts.items():
             _save_arrays(part, draft / name)
+
+
+def _targets(market: Market, split: int) -> Sessions:
+    """The sessions to learn from, with no user over a fair share on either side of the split."""
+    sessions = market.counted_sessions
+    early = sessions.requests.time < split
+    # A visit can start before the split and open a session after it, with a new search or shelf.
+    opened_early = market.log.time[sessions.events[sessions.offsets[:-1]]] < split
+    sides = np.flatnonzero(early & opened_early), np.flatnonzero(~early)
+    kept = np.concatenate([side[fair_share(sessions.user[side])] for side in sides])
+    return sessions if len(kept) == len(sessions) else sessions.take(kept)
 
 
 def _distinct(columns: Mapping[str, pl.Series], count: int) -> tuple[dict[str, pl.Series], Ints]:
@@ -191,6 +202,7 @@ def _timeline(
 
 def _start(
     vocabulary: Vocabulary,
+    inputs: TrainedInputs,
     ablation: Ablation,
     timeline: Timeline,
     split: int,
@@ -211,7 +223,9 @@ def _start(
             weights["dense"] = towers.dense
         towers.load_state_dict(weights)
     rotation = np.eye(towers.dimensions, dtype=np.float32)
-    return Release(vocabulary, towers, ablation, warm.trained_through if warm else EPOCH, rotation)
+    return Release(
+        vocabulary, towers, inputs, ablation, warm.trained_through if warm else EPOCH, rotation
+    )
 
 
 def _save_arrays(part: Any, folder: Path) -> None:

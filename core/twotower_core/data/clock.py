@@ -65,6 +65,16 @@ def minute_of_week(time: Ints, zone: str) -> Ints:
     return minute
 
 
+def start_of_day(time: Ints, zone: str) -> Ints:
+    """The last midnight at or before each time, on the wall clocks of a zone."""
+    changes, offsets = _utc_offsets(zone)
+    offset = offsets[changes.searchsorted(time, side="right")]
+    midnight = (time + offset) // DAY * DAY
+    # The clocks may have changed since then.
+    start: Ints = midnight - offsets[changes.searchsorted(midnight - offset, side="right")]
+    return start
+
+
 def local_minutes(time: Ints, zones: Sequence[str], zone: Ints) -> Ints:
     """`minute_of_week` where each time has a zone of its own, as `zones_at` gives them."""
     minutes = np.empty(len(time), np.int64)

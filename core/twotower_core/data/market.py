@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import polars as pl
 
+from twotower_core.arrays import Bools
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.event_log import EventLog
+from twotower_core.data.influence import within_daily_limits
 from twotower_core.data.sessions import Sessions
 from twotower_core.spec import Spec
 
@@ -37,6 +40,18 @@ class Market:
     @cached_property
     def sessions(self) -> Sessions:
         return Sessions.of(self.spec, self.dataset, self.log, self.catalogue, self.profiles)
+
+    @cached_property
+    def counted(self) -> Bools:
+        """Whether each event of the log counts towards popularity, training and evaluation."""
+        return within_daily_limits(self.log)
+
+    @cached_property
+    def counted_sessions(self) -> Sessions:
+        """The sessions that have an event which counts."""
+        sessions = self.sessions
+        counts = np.logical_or.reduceat(self.counted[sessions.events], sessions.offsets[:-1])
+        return sessions if counts.all() else sessions.take(np.flatnonzero(counts))
 
     @property
     def end(self) -> int:

@@ -37,7 +37,7 @@ _SATURDAY = 5
 def event_features(
     requests: Requests, minute: Ints, history: History, position: Ints, days: Floats
 ) -> Floats:
-    """`[REMOTENESS, events]`, none of it negative. `position` and `days` are each event's age."""
+    """`[EVENT_FEATURES, events]`, never negative. `position` and `days` are each event's age."""
     lengths = history.offsets[1:] - history.offsets[:-1]
     out = np.zeros((len(EVENT_FEATURES), len(days)), np.float32)
     out[_AGE], out[_EVENTS_SINCE], out[_TIME_OF_DAY] = days, position, np.abs(days - np.rint(days))

@@ -65,7 +65,7 @@ class HistoryFeatures:
     pooled: Ints  # The habits that make up the user's taste.
     sample_weight: Floats  # One over each one's chance of being in the sample.
     per_request: Floats  # [B, REQUEST_FEATURES]
-    per_event: Floats  # [E, REMOTENESS]
+    per_event: Floats  # [E, EVENT_FEATURES]
     starts: Ints  # [P + B + 1]
     events: Ints  # Ragged: the events of each habit, and then all those of each request.
     weight: Floats  # Their kinds' weights.

@@ -45,10 +45,10 @@ class Popularity:
         day, first = log.time // DAY, _first_with_item(log, size)
         half_lives = np.array(HALF_LIVES_DAYS)[:, None]
         counts, rhythms = np.zeros((2, len(half_lives), size)), np.zeros((RHYTHMS, size))
-        counted, newest = -np.inf, None
+        through, newest = -np.inf, None
         for time in times:
-            at = np.flatnonzero((day >= counted) & (day < time // DAY))
-            counted = time // DAY
+            at = np.flatnonzero((day >= through) & (day < time // DAY) & market.counted)
+            through = time // DAY
             if len(at):
                 item, weight, latest = log.item[at], log.weight[at], day[at].max()
                 counts *= 0.5 ** ((0 if newest is None else latest - newest) / half_lives)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import polars as pl
@@ -24,7 +24,8 @@ from twotower_core.spec.signature import Signature
 
 Columns = Mapping[str, pl.Series]
 
-ITEM_ID, USER_ID = "id", "user"
+ITEM_ID, USER_ID = "id", "user"  # Only an ablation, which is never registered, has the second.
+LEAST_USERS = 3  # A release outlives erasures, so it keeps no value that could identify a user.
 
 _QUANTILES = np.linspace(0, 1, 9)
 _FEW = 256
@@ -55,27 +56,43 @@ class Vocabulary:
     cached: Mapping[str, pl.DataFrame]
 
     @classmethod
-    def fit(cls, signature: Signature, columns: Columns, earlier: Self | None = None) -> Self:
-        """Learn the values of items and requests. `earlier` saves encoding the same ones again."""
+    def fit(
+        cls, signature: Signature, columns: Columns, users: Ints, earlier: Self | None = None
+    ) -> Self:
+        """Learn the values of items, and those of requests that several users share.
+
+        `users` has the user of each row of the requests' columns. `earlier` saves encoding again.
+        """
         if stray := sorted(signature.model.encoders.keys() - _kinds(signature).keys()):
             hint = suggestion(stray[0], _kinds(signature))
             raise InputError(f"`model.encoders` names `{stray[0]}`, which is no feature.{hint}")
+        public = {ITEM_ID, USER_ID, *signature.items.feature_columns}
         tokens: dict[str, list[pl.Series]] = {}
         values: dict[str, list[pl.Series]] = {}
+        samples: dict[str, pl.Series] = {}
         for name, kind, column in _filled(signature, columns):
+            owners = None
+            if name not in public:
+                pairs = pl.DataFrame({"user": users, "value": column}).drop_nulls().unique()
+                owners, column = pairs["user"].to_numpy(), pairs["value"]
             if encoder := _encoder_of(signature, name, kind):
-                values.setdefault(encoder, []).append(column.drop_nulls())
+                values.setdefault(encoder, []).append(_shared(column, owners))
+                samples[encoder] = column.drop_nulls().head(1)
             elif kind is NUMBER:
-                quantiles = np.quantile(column.drop_nulls().to_numpy(), _QUANTILES)
-                tokens[name] = [pl.Series(quantiles)]
+                tokens[name] = [_quantiles(column.drop_nulls().to_numpy(), owners)]
             else:
-                tokens.setdefault(kind.section(name), []).append(kind.tokens(column.unique())[1])
+                rows, found = kind.tokens(column.unique() if owners is None else column)
+                shared = _shared(found, None if owners is None else owners[rows])
+                tokens.setdefault(kind.section(name), []).append(shared)
         known = {name: pl.concat(parts).unique().sort() for name, parts in tokens.items()}
         cached = {}
         for encoder, parts in values.items():
             distinct = pl.concat(parts).unique(maintain_order=True)
-            vectors = _vectors(encoder, distinct, earlier.cached.get(encoder) if earlier else None)
-            cached[encoder] = pl.DataFrame({"value": distinct, "vector": vectors})
+            encoded = distinct if len(distinct) else samples[encoder]  # This gives the width.
+            vectors = _vectors(encoder, encoded, earlier.cached.get(encoder) if earlier else None)
+            cached[encoder] = pl.DataFrame({"value": encoded, "vector": vectors}).head(
+                len(distinct)
+            )
         return cls(signature, {name: each for name, each in known.items() if len(each)}, cached)
 
     @property
@@ -192,6 +209,24 @@ def _encoder_of(signature: Signature, name: str, kind: FeatureKind) -> str | Non
     return signature.model.encoders.get(name)
 
 
+def _shared(values: pl.Series, owners: Ints | None) -> pl.Series:
+    """The values that `LEAST_USERS` users have; all of them if they belong to no user."""
+    if owners is None:
+        return values.drop_nulls()
+    counts = pl.DataFrame({"value": values, "user": owners}).group_by("value").n_unique()
+    return counts.filter(pl.col("user") >= LEAST_USERS)["value"].sort()
+
+
+def _quantiles(numbers: Floats, owners: Ints | None) -> pl.Series:
+    """Quantiles of some numbers. Of users' numbers, each is the mean of several neighbours."""
+    if owners is None:
+        return pl.Series(np.quantile(numbers, _QUANTILES))
+    if len(np.unique(owners)) < LEAST_USERS:
+        return pl.Series(dtype=pl.Float64)
+    first = np.rint(_QUANTILES * (len(numbers) - LEAST_USERS)).astype(np.int64)
+    return pl.Series(np.sort(numbers)[first[:, None] + np.arange(LEAST_USERS)].mean(axis=1))
+
+
 def _vectors(encoder: str, values: pl.Series, earlier: pl.DataFrame | None) -> Floats:
     wanted = values.to_frame("value")
     new = wanted.unique(maintain_order=True)
@@ -206,7 +241,7 @@ def _vectors(encoder: str, values: pl.Series, earlier: pl.DataFrame | None) -> F
 
 
 def _width(encoded: pl.DataFrame) -> int:
-    return len(encoded["vector"][0])
+    return cast(pl.Array, encoded.schema["vector"]).size
 
 
 def _positions_in(known: pl.Series, values: pl.Series) -> Ints:

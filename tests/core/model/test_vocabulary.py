@@ -37,7 +37,7 @@ def fitted(**model):
         "items": {"path": "i.csv", "id": "id", "features": FEATURES},
         "model": model,
     }
-    return Vocabulary.fit(Spec.parse(content, Path()).signature, ITEMS)
+    return Vocabulary.fit(Spec.parse(content, Path()).signature, ITEMS, np.arange(0))
 
 
 def tokens(vocabulary, name, *cells):
@@ -122,3 +122,45 @@ def test_a_text_model_matches_by_meaning():
     searches = vocabulary.encode({"query": pl.Series(["italian food", "car insurance"])}, 2).dense
     italian, insurance = searches @ pizza
     assert italian > insurance + 0.2
+
+
+@pytest.mark.parametrize("encoders", [{}, {"user.town": f"{__name__}:letters"}])
+def test_only_values_that_several_users_or_the_catalogue_share_are_kept(encoders, tmp_path):
+    content = {
+        "name": "test",
+        "events": {"path": "e.csv", "user": "u", "item": "i", "time": "t", "query": "q"},
+        "items": {"path": "i.csv", "id": "id", "features": FEATURES},
+        "users": {
+            "path": "u.csv",
+            "id": "id",
+            "features": {"town": "category", "income": "number"},
+        },
+        "model": {"encoders": encoders},
+    }
+    requests = pl.DataFrame(
+        {
+            "query": ["soup", "soup", "soup xanax", "xanax", "xanax", "xanax hot"],
+            "user.town": ["Oslo", "Oslo", "Oslo", "Tiny", "Tiny", "Tiny"],
+            "user.income": [10.0, 20.0, 60.0, 98765.0, 98765.0, 98765.0],
+        }
+    )
+    signature, users = Spec.parse(content, Path()).signature, np.array([0, 1, 2, 3, 3, 3])
+    Vocabulary.fit(signature, ITEMS | requests.to_dict(), users).save(tmp_path)
+    kept = Vocabulary.load(signature, tmp_path)
+    assert set(kept.known["words"]) == {"hot", "pizz", "pizza", "soup"}
+    towns = [each["value"] for each in kept.cached.values()] or [kept.known["user.town"]]
+    assert towns[0].to_list() == ["Oslo"]
+    assert kept.known["user.income"].to_list() == [30, (20 + 60 + 98765) / 3]
+
+
+def test_an_encoder_still_reads_values_that_no_users_share(tmp_path):
+    content = {
+        "name": "test",
+        "events": {"path": "e.csv", "user": "u", "item": "i", "time": "t", "query": "q"},
+        "model": {"encoders": {"query": f"{__name__}:letters"}},
+    }
+    signature, queries = Spec.parse(content, Path()).signature, {"query": pl.Series(["aZ"])}
+    Vocabulary.fit(signature, ITEMS | queries, np.array([0])).save(tmp_path)
+    kept = Vocabulary.load(signature, tmp_path)
+    assert [each.height for each in kept.cached.values()] == [0]
+    assert kept.encode(queries, 1).dense.tolist() == [[2, 1]]

@@ -5,7 +5,7 @@ from tests.training.evaluation.markets import day, ids, market_of
 from tests.worlds import allowed, items_frame, worlds
 from twotower_training.evaluation.baselines.rules import Rules
 from twotower_training.evaluation.ground_truth import GroundTruth
-from twotower_training.evaluation.results import PER_SHELF, POPULAR, REORDER
+from twotower_training.evaluation.results import ITEM_KNN, PER_SHELF, POPULAR, REORDER
 from twotower_training.evaluation.splitting import held_out
 
 
@@ -73,3 +73,12 @@ def test_candidates_and_answers_follow_the_plain_statement_of_reach(world):
     assert [set(market.catalogue.ids.gather(rows)) for rows in chosen] == expected
     for feeds in Rules(market, day(0))(sessions).values():
         assert [set(feed) for feed in ids(market, feeds)] == expected
+
+
+def test_item_knn_offers_what_went_with_the_users_items_where_nobody_repeats():
+    pairs = [(f"fan {n}", item, 1) for n in range(3) for item in ("tent", "stove")]
+    crowd = [(f"buyer {n}", "milk", 1) for n in range(9)]
+    market = market_of([*pairs, *crowd, ("new", "tent", 2), ("new", "stove", 5)])
+    feeds = Rules(market, day(4))(held_out(market, day(4)))
+    assert ids(market, feeds[ITEM_KNN]) == [["stove", "milk", "tent"]]
+    assert ids(market, feeds[REORDER]) == [["tent", "milk", "stove"]]

@@ -10,7 +10,13 @@ from twotower_core.data.clock import to_datetime
 from twotower_core.errors import TwotowerError
 from twotower_core.ragged import offsets_of
 from twotower_core.ranking import Feeds
-from twotower_training.evaluation.results import POPULAR, REORDER, Evaluation, similarity_alone
+from twotower_training.evaluation.results import (
+    ITEM_KNN,
+    POPULAR,
+    REORDER,
+    Evaluation,
+    similarity_alone,
+)
 from twotower_training.evaluation.scoring import evaluate, outcomes_of, score_methods
 from twotower_training.evaluation.splitting import default_split
 from twotower_training.loop import fit
@@ -91,7 +97,7 @@ def test_a_release_is_scored_beside_the_rules_and_only_on_what_it_has_not_seen(m
     trained = fit(market, split)
     scored = evaluate(market, split, {"ours": trained.scored})
     summary = scored.summary
-    assert summary.methods == ["ours", similarity_alone("ours"), POPULAR, REORDER]
+    assert summary.methods == ["ours", similarity_alone("ours"), POPULAR, REORDER, ITEM_KNN]
     assert summary.mean("ours", "recall@10") > summary.mean(POPULAR, "recall@10")
     assert Evaluation.model_validate_json(summary.model_dump_json()) == summary
     assert outcomes_of(market, split, trained.scored).equals(scored.outcomes["ours"])

@@ -15,8 +15,9 @@ RETRAINED = "twotower, retrained"
 DEEPMF = "DeepMF per area"
 POPULAR = "popular nearby"
 REORDER = "reorder"
+ITEM_KNN = "item-kNN"
 PER_SHELF = "static per shelf"
-RULES = (POPULAR, REORDER, PER_SHELF)
+RULES = (POPULAR, REORDER, ITEM_KNN, PER_SHELF)
 
 
 def similarity_alone(release: str) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 import numpy as np
 import polars as pl
@@ -18,6 +19,7 @@ from twotower_core.model.popularity import Popularity
 from twotower_core.ranking import Feeds, inner_products, rank, rank_by
 from twotower_core.release import Release
 from twotower_core.runtime.progress import Progress, unwatched
+from twotower_training.evaluation.across_signatures import inputs_of
 from twotower_training.evaluation.baselines.rules import Rules
 from twotower_training.evaluation.bootstrap import intervals
 from twotower_training.evaluation.ground_truth import GroundTruth
@@ -51,15 +53,22 @@ def evaluate(
     releases: Mapping[str, Release],
     progress: Progress = unwatched,
     others: Sequence[Recommender] = (),
+    own_markets: Mapping[str, Market] = MappingProxyType({}),
 ) -> ScoredMethods:
-    """Score releases (also by similarity alone), the rules and any `others`, from `split` on."""
+    """Score releases (also by similarity alone), the rules and any `others`, from `split` on.
+
+    `own_markets` has the same tables as read for each release with another signature.
+    """
     for name, release in releases.items():
         if to_micros(release.trained_through) > split:
             raise TwotowerError(
                 f"`{name}` has learned from events up to {release.trained_through:%Y-%m-%d %H:%M}, "
                 f"so it cannot be scored on sessions from {to_datetime(split):%Y-%m-%d %H:%M} on."
             )
-    models = [recommender_of(market, split, *named) for named in releases.items()]
+    models = [
+        recommender_of(market, split, name, release, own=own_markets.get(name))
+        for name, release in releases.items()
+    ]
     return score_methods(market, split, [*models, Rules(market, split), *others], progress)
 
 
@@ -72,18 +81,27 @@ def outcomes_of(market: Market, split: int, release: Release) -> pl.DataFrame:
 
 
 def recommender_of(
-    market: Market, split: int, name: str, release: Release, *, alone: bool = True
+    market: Market,
+    split: int,
+    name: str,
+    release: Release,
+    *,
+    alone: bool = True,
+    own: Market | None = None,
 ) -> Recommender:
-    """A release as served, with the popularity of `split`; with `alone`, its similarity too."""
-    catalogue = market.catalogue
-    items = release.embed_items(catalogue, Popularity.of(market, split))
+    """A release as served, with the popularity of `split`; with `alone`, its similarity too.
+
+    The release reads its inputs from its `own` market, if that is given. Reach is `market`'s.
+    """
+    catalogue, source = market.catalogue, own or market
+    items = release.embed_items(source.catalogue, Popularity.of(source, split))
     towers = np.ascontiguousarray(items.vectors[:, : items.tower])
 
     def recommend(sessions: Sessions) -> dict[str, Feeds]:
         # Only the ablation with a table of user ids reads this column.
         user = {"user": market.log.user_ids.gather(sessions.user)}
-        requests = replace(sessions.requests, columns={**sessions.requests.columns, **user})
-        history = sessions.history(market.log, release.signature.model.history)
+        columns, history = inputs_of(sessions, market, source, release.signature.model.history)
+        requests = replace(sessions.requests, columns={**columns, **user})
         queries = release.embed_queries(catalogue, items, requests, history)
 
         def similarity(at: Ints, rows: Ints, km: Floats | None) -> Floats:

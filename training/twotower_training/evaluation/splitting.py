@@ -7,6 +7,7 @@ import numpy as np
 
 from twotower_core.arrays import Ints
 from twotower_core.data.clock import to_datetime
+from twotower_core.data.influence import fair_share
 from twotower_core.data.market import Market
 from twotower_core.data.sessions import Sessions
 from twotower_core.errors import InputError
@@ -21,7 +22,8 @@ def default_split(market: Market) -> int:
 
     It goes by count, so a stray date cannot move it, and sessions at one time stay together.
     """
-    time = market.sessions.requests.time
+    sessions = market.counted_sessions
+    time = sessions.requests.time[fair_share(sessions.user)]
     edges = np.flatnonzero(np.diff(time)) + 1
     edges = edges[edges >= MIN_SESSIONS_TO_LEARN_FROM]
     if not len(edges):
@@ -39,10 +41,12 @@ def default_split(market: Market) -> int:
 
 def held_out(market: Market, since: int) -> Sessions:
     """Sessions from `since` on that chose something in reach, evenly thinned; perhaps none."""
-    everything, most = market.sessions, market.spec.evaluation.sessions
+    everything, most = market.counted_sessions, market.spec.evaluation.sessions
     later = np.arange(everything.requests.time.searchsorted(since), len(everything))
+    later = later[fair_share(everything.user[later])]
     examined = everything.take(_spread(later, _EXAMINED_PER_SCORED * most))
-    return examined.take(_spread(np.unique(GroundTruth.of(market, examined).session), most))
+    in_reach = np.unique(GroundTruth.of(market, examined).session)
+    return examined.take(_spread(in_reach[fair_share(examined.user[in_reach])], most))
 
 
 def scorable(market: Market, since: int) -> Sessions:

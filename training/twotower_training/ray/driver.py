@@ -1,6 +1,7 @@
 """The Ray driver: `python -m twotower_training.ray.driver JOB [SCRATCH]`.
 
-With a scratch folder it starts a Ray of its own there, and must run tethered, under `private_ray`.
+With a scratch folder it starts a Ray of its own there, and must be a `child_process` under
+`private_ray`.
 Without one it is the entry point of a job on an existing cluster.
 """
 
@@ -36,7 +37,7 @@ def _embedded(job: TrainingJob, scratch: str) -> None:
     from twotower_training.ray.torch_trainer import fit_on_one_machine
 
     fit_on_one_machine(job)
-    os._exit(0)  # The tether ends Ray's processes sooner than Ray does.
+    os._exit(0)  # The keeper ends Ray's processes sooner than Ray does.
 
 
 def _on_cluster(job: TrainingJob) -> None:

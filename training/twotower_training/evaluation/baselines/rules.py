@@ -14,8 +14,9 @@ from twotower_core.data.shelves import NO_GROUP
 from twotower_core.model.score import locate
 from twotower_core.ragged import owners_of, take_rows
 from twotower_core.ranking import Feeds, Scorer, rank_by
+from twotower_training.evaluation.baselines import item_knn
 from twotower_training.evaluation.metrics import DEPTH
-from twotower_training.evaluation.results import PER_SHELF, POPULAR, REORDER
+from twotower_training.evaluation.results import ITEM_KNN, PER_SHELF, POPULAR, REORDER
 
 _DISTANCE_WEIGHT = 1.5
 _NEAREST_KM = 0.2
@@ -30,7 +31,11 @@ class Rules:
     split: int
 
     def __call__(self, sessions: Sessions) -> dict[str, Feeds]:
-        scorers = {POPULAR: self._popular_nearby, REORDER: self._reorder(sessions)}
+        scorers = {
+            POPULAR: self._popular_nearby,
+            REORDER: self._reorder(sessions),
+            ITEM_KNN: self._item_knn(sessions),
+        }
         if self.market.spec.events.group and self.market.catalogue.shelves.code_of:
             scorers[PER_SHELF] = self._per_shelf(sessions)
         return {
@@ -42,7 +47,7 @@ class Rules:
         popularity = self._log_counts[rows]
         if km is None:
             return np.tile(popularity, (len(at), 1))
-        return popularity - _DISTANCE_WEIGHT * np.log(np.fmax(km, 0) + _NEAREST_KM)
+        return popularity - _distance_penalty(km)
 
     def _reorder(self, sessions: Sessions) -> Scorer:
         """The user's own items by their decayed count, then popular nearby."""
@@ -54,6 +59,16 @@ class Rules:
             (history.weight * np.exp2(-age / _HALF_LIFE), (session, history.item)),
             shape=(len(sessions), len(self.market.catalogue)),
         )
+        return self._ahead_of_popular(own, by_distance=False)
+
+    def _item_knn(self, sessions: Sessions) -> Scorer:
+        """The items most like the user's newest, less their distance, then popular nearby."""
+        history = sessions.history(self.market.log, item_knn.HISTORY)
+        alike = item_knn.neighbour_scores(self._neighbours, history)
+        return self._ahead_of_popular(alike, by_distance=True)
+
+    def _ahead_of_popular(self, own: csr_array, *, by_distance: bool) -> Scorer:
+        """Each session's own items by their positive scores, and then popular nearby."""
         own.eliminate_zeros()
         own_score = _ABOVE_POPULARITY + np.log(own.data / own.data.min(initial=1))
 
@@ -62,6 +77,8 @@ class Rules:
             offsets, entries = take_rows(own.indptr, at)
             request, column, found = locate(offsets, own.indices[entries], rows)
             scores[request, column] = own_score[entries[found]]
+            if by_distance and km is not None:
+                scores[request, column] -= _distance_penalty(km[request, column])
             return scores
 
         return scorer
@@ -81,7 +98,11 @@ class Rules:
     @cached_property
     def _past(self) -> Ints:
         log = self.market.log
-        return np.flatnonzero((log.time < self.split) & (log.weight > 0))
+        return np.flatnonzero((log.time < self.split) & (log.weight > 0) & self.market.counted)
+
+    @cached_property
+    def _neighbours(self) -> csr_array:
+        return item_knn.item_neighbours(self.market.log, self._past, len(self.market.catalogue))
 
     @cached_property
     def _log_counts(self) -> Floats:
@@ -98,3 +119,8 @@ class Rules:
             (log.weight[self._past], (group - NO_GROUP, log.item[self._past])),
             shape=(len(catalogue.shelves.code_of) + 1, len(catalogue)),
         )
+
+
+def _distance_penalty(km: Floats) -> Floats:
+    penalty: Floats = _DISTANCE_WEIGHT * np.log(np.fmax(km, 0) + _NEAREST_KM)
+    return penalty

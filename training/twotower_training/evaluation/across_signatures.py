@@ -1,0 +1,47 @@
+"""Scoring two releases on the same sessions when they read the tables under other signatures."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+
+from twotower_core.data.history import History
+from twotower_core.data.market import Market
+from twotower_core.data.sessions import Sessions
+from twotower_core.ragged import owners_of
+
+
+def why_incomparable(market: Market, other: Market) -> str | None:
+    """Why one market's sessions cannot be put to a release that reads the other, if so."""
+    ours, theirs = market.spec.signature, other.spec.signature
+    for table in ("events", "items"):
+        if bool(getattr(ours, table).location) != bool(getattr(theirs, table).location):
+            return f"only one of them reads `{table}.location`, so their reach differs"
+    if ours.timezone != theirs.timezone and not np.array_equal(market.log.time, other.log.time):
+        return "they read the events' times in different zones"
+    if not market.catalogue.ids.equals(other.catalogue.ids):
+        return "they read different catalogues"
+    return None
+
+
+def inputs_of(
+    sessions: Sessions, market: Market, source: Market, limit: int
+) -> tuple[Mapping[str, pl.Series], History]:
+    """The columns and histories of a market's sessions, as a comparable `source` has them."""
+    if source.dataset is market.dataset:
+        return sessions.requests.columns, sessions.history(market.log, limit)
+
+    key, signature = ["user", "time", "item"], source.spec.signature
+    first = market.dataset.events.select(key)[sessions.events[sessions.offsets[:-1]]]
+    events = source.dataset.events.join(first, key, "semi").unique(key, keep="first")
+    found = first.join(events, key, "left", maintain_order="left").join(
+        source.dataset.users, left_on="user", right_on="id", how="left", maintain_order="left"
+    )
+    names = ["query", *signature.events.feature_columns, *signature.users.feature_columns]
+
+    log = source.log
+    positions = pl.Series(np.arange(len(log.user_ids)))
+    user = first["user"].replace_strict(log.user_ids, positions, default=-1).to_numpy()
+    # Complex numbers sort by their real part and then by their imaginary part.
+    end = (owners_of(log.offsets) + 1j * log.time).searchsorted(user + 1j * sessions.requests.time)
+    return found.select(names).to_dict(), log.history(user.clip(0), end, limit)
