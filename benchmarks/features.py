@@ -116,7 +116,7 @@ def looking_up(store: str, spec: Spec, dataset: Dataset, settings: Settings) -> 
     names += [f"user_profile:{name}" for name in spec.users.features]
     now = np.array([to_micros(END)])
     for user in map(str, sizes):
-        read = partial(ours.read, [user], now, market.catalogue, spec)
+        read = partial(ours.read, [user], now, market.catalogue, spec.signature)
 
         def get(user: str = user) -> object:
             return stock.get_online_features(names, [{"user_id": user}]).to_dict()

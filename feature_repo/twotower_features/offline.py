@@ -102,6 +102,9 @@ class OfflineTable:
             if _scan([file]).select(theirs.any()).collect().item():
                 self._save(_scan([file]).filter(~theirs), file)
 
+    def drop(self) -> None:
+        remove(self._folder)
+
     @property
     def _folder(self) -> Path:
         return self.repo / offline_path(self.view)

@@ -22,6 +22,8 @@ EVENT_TIME, CREATED_TIME, DIGEST = "event_timestamp", "created_timestamp", "row_
 
 USER_PROFILE = "user_profile"
 
+OFFLINE = "offline"  # The offline store's folder in the repository.
+
 POPULARITY_DAYS = {"events_1d": 1, "events_7d": 7, "events_28d": 28, "events_ever": None}
 
 
@@ -116,7 +118,7 @@ def repo_folder(spec: Spec, settings: Settings) -> Path:
 
 def offline_path(view: View) -> Path:
     """A view's folder, relative to the repository so that a home can be moved."""
-    return Path("offline", view.name)
+    return Path(OFFLINE, view.name)
 
 
 def _typed(columns: Mapping[str, KindName]) -> dict[str, pl.DataType]:

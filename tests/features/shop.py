@@ -8,19 +8,24 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+import redis
 
 from twotower_core.data.clock import SECOND, to_micros
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.market import Market
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
+from twotower_features.journal.entries import kinds_under
 from twotower_features.journal.journal import Journal, LiveEvent
 from twotower_features.lookup.users import UserStore
 from twotower_features.materialization.materialize import materialize
+from twotower_features.online.connection import open_database
+from twotower_features.online.database import LIVE_EVENTS
 from twotower_features.views import repo_folder
 
 START = datetime(2025, 1, 1, 0, 0, tzinfo=UTC)
 LATE = 1_000_000
+WEIGHTS = {"click": 0.25, "order": 1}
 
 
 def at(seconds):
@@ -31,10 +36,11 @@ def live(user, item, seconds, **details):
     return LiveEvent(user, item, to_micros(at(seconds)), **details)
 
 
-def shop_spec(features=None, history=100, name="corner-shop"):
-    kinds = {"column": "kind", "weights": {"click": 0.25, "order": 1}}
+def shop_spec(features=None, history=100, name="corner-shop", weights=WEIGHTS, timezone="UTC"):
+    kinds = weights and {"column": "kind", "weights": weights}
     content = {
         "name": name,
+        "timezone": timezone,
         "events": {"path": "e", "user": "u", "item": "i", "time": "t", "kind": kinds},
         "items": {"path": "i", "id": "i"},
         "model": {"history": history},
@@ -65,11 +71,48 @@ class Shop:
     def market(self, orders=(), users=None, items="abcdef"):
         rows = [(user, item, at(time), *(kind or ["order"])) for user, item, time, *kind in orders]
         events = pl.DataFrame(rows, ["user", "item", "time", "kind"], orient="row")
+        kinds = kinds_under(self.spec.signature.events, events["kind"].cast(pl.String))
+        events = events.with_columns(kinds).drop_nulls("kind")
         tables = events, pl.DataFrame({"id": list(items)}), users and pl.DataFrame(users)
         return Market(self.spec, Dataset.of(self.spec, *tables))
 
-    def materialize(self, orders, cutoff=LATE, **tables):
-        return materialize(self.market(orders, **tables), self.settings, at(cutoff))
+    def materialize(self, orders, cutoff=LATE, kept=(), frozen=(), **tables):
+        """`kept` and `frozen` are shops with the specs of releases."""
+        market, *others = (shop.market(orders, **tables) for shop in (self, *kept))
+        signatures = [shop.spec.signature for shop in frozen]
+        return materialize(market, self.settings, at(cutoff), others=others, frozen=signatures)
+
+    def under(self, **keys):
+        """The same store under another spec."""
+        return Shop(self.settings, shop_spec(**keys))
+
+    @cached_property
+    def database(self):
+        return open_database(self.spec, self.settings)
+
+    def entries(self):
+        return len(self.database.members(LIVE_EVENTS))
+
+    def profile(self, user):
+        return {name: column[0] for name, column in self.read([user]).profile.items()}
+
+    def knows(self, user):
+        found = self.read([user], seen=True)
+        profiled = any(column.count() for column in found.profile.values())
+        return bool(len(found.history.item) or len(found.seen[1]) or profiled)
+
+    def traces(self, text):
+        """The files of the home and the keys of Redis that hold some text."""
+        files = [path for path in self.settings.home.rglob("*") if path.is_file()]
+        contents = {file: file.read_bytes() for file in files}
+        for file in files:
+            if file.suffix == ".parquet":
+                contents[file] = str(pl.read_parquet(file).rows()).encode()
+        if self.settings.redis_url:
+            with redis.from_url(self.settings.redis_url) as client:
+                client.config_set("rdbcompression", "no")
+                contents |= {key: key + client.dump(key) for key in client.scan_iter()}
+        return [where for where, content in contents.items() if text.encode() in content]
 
     def read(self, users, time=LATE, **options):
         times = np.full(len(users), to_micros(at(time)))

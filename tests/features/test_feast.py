@@ -4,7 +4,6 @@ import shutil
 import stat
 import subprocess
 import sys
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from urllib.parse import quote
@@ -21,7 +20,8 @@ from twotower_core.data.market import Market
 from twotower_core.settings import Settings
 from twotower_features.lookup.users import UserStore
 from twotower_features.materialization.embeddings import publish
-from twotower_features.materialization.materialize import erase_user, materialize
+from twotower_features.materialization.erasure import erase_user
+from twotower_features.materialization.materialize import materialize
 from twotower_features.views import all_views, repo_folder
 
 pytestmark = pytest.mark.slow
@@ -61,7 +61,8 @@ def test_training_offline_and_online_agree_at_the_cutoff(market, settings):
     ids = log.user_ids.gather(users).to_list()
     trained = log.history(users, log.offsets[users] + before[users], spec.model.history)
 
-    served = UserStore(spec, settings).read(ids, np.full(len(ids), time), market.catalogue, spec)
+    times = np.full(len(ids), time)
+    served = UserStore(spec, settings).read(ids, times, market.catalogue, spec.signature)
     np.testing.assert_equal(vars(served.history), vars(trained))
     for name, column in market.profiles.items():
         assert served.profile[name].equals(column.gather(users))
@@ -200,7 +201,7 @@ def test_a_password_reaches_feast_and_no_other_reader(tmp_path):
 
 
 def test_the_registry_can_be_a_sql_database(tmp_path):
-    settings = replace(Settings(home=tmp_path), feast_registry=f"sqlite:///{tmp_path}/shared.db")
+    settings = Settings(home=tmp_path, feast_registry=f"sqlite:///{tmp_path}/shared.db")
     shop = Shop(settings, shop_spec({"plan": "category"}))
     shop.materialize(ORDERS, 10, users={"id": ["ann"], "user.plan": ["gold"]})
     assert online(shop.repo, ["user_profile:plan"], user_id="ann") == {"plan": "gold"}

@@ -8,7 +8,7 @@ from twotower_core.runtime.locks import lock
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.export import set_aside_file
-from twotower_features.materialization.materialize import erase_user
+from twotower_features.materialization.erasure import erase_user
 from twotower_serving.api import served_log
 
 

@@ -4,33 +4,55 @@ An export often keeps whole seconds, minutes or days of a time that was sent in 
 may send whole seconds of a time that the tables keep in full.
 """
 
-from typing import Any
+from dataclasses import dataclass
+from datetime import datetime, time
+from functools import lru_cache
+from typing import Self
+from zoneinfo import ZoneInfo
 
+import numpy as np
 import polars as pl
 
-from twotower_core.data.clock import DAY, MINUTE, SECOND
-from twotower_features.online.database import Database
+from twotower_core.arrays import Ints
+from twotower_core.data.clock import DAY, MINUTE, SECOND, to_datetime, to_micros
 
-_NOTE = "precision"
-
-
-def precision_of(times: pl.Series, timezone: str) -> int:
-    """A day, a minute or a second: the coarsest unit that all these times are whole numbers of."""
-    if times.is_empty() or (times.dt.epoch("us").to_numpy() % MINUTE).any():
-        return SECOND
-    local = times.dt.convert_time_zone(timezone).dt.replace_time_zone(None)
-    return MINUTE if (local.dt.epoch("us").to_numpy() % DAY).any() else DAY
+_QUARTER_HOUR = 15 * MINUTE  # Every zone's days begin on one.
 
 
-def window(live: Any, precision: int) -> tuple[Any, Any]:
-    """The times that the tables may give an event sent with the time `live`, both excluded."""
-    return live - precision, live + SECOND
+@dataclass(frozen=True, slots=True)
+class Precision:
+    """How exactly the tables give times: to the second, the minute or the local day."""
+
+    unit: int = SECOND
+    timezone: str = "UTC"
+
+    @classmethod
+    def of(cls, times: pl.Series, timezone: str) -> Self:
+        """The coarsest precision that all these times have."""
+        micros = times.drop_nulls().dt.epoch("us").to_numpy()
+        if not len(micros) or (micros % MINUTE).any():
+            return cls(SECOND, timezone)
+        if (micros % _QUARTER_HOUR).any():
+            return cls(MINUTE, timezone)
+        distinct = pl.Series(micros).unique().to_numpy()
+        return cls(DAY if (_day_starts(distinct, timezone) == distinct).all() else MINUTE, timezone)
+
+    def window(self, live: Ints) -> tuple[Ints, Ints]:
+        """The times that the tables may give events sent with the times `live`, both excluded."""
+        after = _day_starts(live, self.timezone) - 1 if self.unit == DAY else live - self.unit
+        return after, live + SECOND
 
 
-def stored_precision(database: Database) -> int:
-    return int(database.note(_NOTE) or SECOND)
+def _day_starts(times: Ints, timezone: str) -> Ints:
+    """When each time's local day began. With daylight saving a day may have 23 or 25 hours."""
+    quarters = times // _QUARTER_HOUR
+    distinct = np.unique(quarters)
+    starts = np.array([_day_start(quarter, timezone) for quarter in distinct.tolist()], np.int64)
+    return starts[distinct.searchsorted(quarters)]
 
 
-def store_precision(database: Database, precision: int) -> None:
-    if precision != stored_precision(database):
-        database.set_note(_NOTE, str(precision))
+@lru_cache(maxsize=4096)
+def _day_start(quarter: int, timezone: str) -> int:
+    zone = ZoneInfo(timezone)
+    day = to_datetime(quarter * _QUARTER_HOUR).astimezone(zone).date()
+    return to_micros(datetime.combine(day, time(), zone))

@@ -1,7 +1,8 @@
 """Stored values and journal entries as arrays, in the terms of one release and one catalogue."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from twotower_core.data.catalogue import NOT_LISTED, Catalogue
 from twotower_core.data.history import History
 from twotower_core.ragged import offsets_of, ranges
 from twotower_core.spec.signature import Signature
+from twotower_features.journal.entries import Entry
 from twotower_features.lookup.merge import NO_EVENTS, EventArrays
 from twotower_features.online.feast_encoding import decode_lists
 
 Values = Sequence[bytes | None]  # One stored feature, for each request.
 
 _TEXTS, _INTEGERS, _NUMBERS = pl.List(pl.String), pl.List(pl.Int64), pl.List(pl.Float64)
+_EVENT_FIELDS = attrgetter("time", "item", "kind", "lat", "lon")
 
 
 class Decoder:
@@ -41,13 +44,13 @@ class Decoder:
             decode_lists(lons, _NUMBERS)[1],
         )
 
-    def entries(self, journals: Sequence[list[list[Any]]], *, retracted: bool) -> EventArrays:
-        """Each request's live events, or its retractions, from what `LiveEvent.entry` makes."""
-        chosen = [[entry for entry in own if entry[4] == retracted] for own in journals]
+    def entries(self, journals: Sequence[list[Entry]], *, retracted: bool) -> EventArrays:
+        """Each request's live events, or its retractions."""
+        chosen = [[entry for entry in own if entry.retracted == retracted] for own in journals]
         if not any(chosen):
             return NO_EVENTS
-        _, time, item, kind, _, lat, lon = islice(zip(*chain(*chosen), strict=False), 7)
-        return self.events([len(own) for own in chosen], time, item, kind, lat, lon).distinct()
+        columns = zip(*map(_EVENT_FIELDS, chain(*chosen)), strict=True)
+        return self.events([len(own) for own in chosen], *columns).distinct()
 
     def items(self, lists: Values) -> tuple[Ints, Ints]:
         """The request and the catalogue row of each element of some lists of item ids."""
@@ -75,6 +78,12 @@ class Decoder:
             np.asarray(lat, np.float64),
             np.asarray(lon, np.float64),
         )
+        if np.minimum(events.item, events.kind).min(initial=0) != NOT_LISTED:
+            return events
+        if self._signature.events.kind:  # Some may only be spelled in another case.
+            named = self._signature.events.kind_named
+            spelled = {name: kinds[meant] for name in set(kind) if name and (meant := named(name))}
+            events.kind = _codes(kind, spelled)
         return events.where(np.minimum(events.item, events.kind) != NOT_LISTED)
 
 

@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from twotower_core.arrays import Bools, Floats, Ints
-from twotower_core.data.clock import SECOND
 from twotower_core.ragged import ranges
-from twotower_features.journal.precision import window
+from twotower_features.journal.precision import Precision
 
 
 @dataclass(slots=True)
@@ -56,17 +55,19 @@ NO_EVENTS = EventArrays(_NO_INTS, _NO_INTS, _NO_INTS, _NO_INTS, _NO_FLOATS, _NO_
 
 
 def without_retracted(
-    stored: EventArrays, live: EventArrays, retractions: EventArrays, precision: int
+    stored: EventArrays, live: EventArrays, retractions: EventArrays, precision: Precision
 ) -> tuple[EventArrays, EventArrays]:
     if not len(retractions):
         return stored, live
     return (
         stored.where(_unmarked(len(stored), _matches(retractions, stored, precision)[1])),
-        live.where(_unmarked(len(live), _matches(retractions, live, SECOND)[1])),
+        live.where(_unmarked(len(live), _matches(retractions, live, Precision())[1])),
     )
 
 
-def merge(stored: EventArrays, live: EventArrays, precision: int, id_rank: Ints) -> EventArrays:
+def merge(
+    stored: EventArrays, live: EventArrays, precision: Precision, id_rank: Ints
+) -> EventArrays:
     """Every event once, in the order of a `History`. The tables' version of an event wins."""
     live = live.where(_unmarked(len(live), _matches(live, stored, precision)[0]))
     pairs: Iterable[tuple[Any, Any]] = zip(stored.columns(), live.columns(), strict=True)
@@ -95,9 +96,9 @@ def _pairs(request: Ints, item: Ints) -> Ints:
     return request << 32 | item
 
 
-def _matches(live: EventArrays, held: EventArrays, precision: int) -> tuple[Ints, Ints]:
+def _matches(live: EventArrays, held: EventArrays, precision: Precision) -> tuple[Ints, Ints]:
     """The pairs of positions, in each, that are the same event."""
-    after, before = window(live.time, precision)
+    after, before = precision.window(live.time)
     order = _sort_key(held.request, held.time)
     first = order.searchsorted(_sort_key(live.request, before), side="right")
     count = order.searchsorted(_sort_key(live.request, after), side="left") - first

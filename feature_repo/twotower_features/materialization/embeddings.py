@@ -13,9 +13,11 @@ from twotower_features.definitions import register
 from twotower_features.journal.journal import Journal
 from twotower_features.materialization.rows import table_rows
 from twotower_features.materialization.writer import writing
+from twotower_features.online.connection import open_database
 from twotower_features.views import ITEM_EMBEDDING, USER_EMBEDDING, USER_ID
 
 _EXPORT = "embeddings"
+_PUBLISHED = "published"
 _FILES = {USER_EMBEDDING.name: "users.parquet", ITEM_EMBEDDING.name: "items.parquet"}
 
 
@@ -34,9 +36,11 @@ def publish(
     """
     with writing(spec, settings) as writer:
         users = users.filter(~Journal(spec, settings).erased(users["id"]))
+        online = all(writer.is_newest(view, known_at) for view in (USER_EMBEDDING, ITEM_EMBEDDING))
+        if online:
+            writer.note(_PUBLISHED, "")
         for view, frame in ((USER_EMBEDDING, users), (ITEM_EMBEDDING, items)):
             frame = frame.select("id", "vector", release=pl.lit(release))
-            online = writer.is_newest(view, known_at)
             rows = table_rows(view, frame["id"], [frame[name] for name in view.features])
             writer.update(rows, known_at, online)
             if online:
@@ -44,7 +48,14 @@ def publish(
                 with atomic(writer.repo / _EXPORT / _FILES[view.name]) as draft:
                     stamped.rename({"id": view.key}).write_parquet(draft)
         register(spec, settings)
+        if online:
+            writer.note(_PUBLISHED, release)
     return writer.repo / _EXPORT
+
+
+def published_release(spec: Spec, settings: Settings) -> str | None:
+    """The version whose vectors are all online, or None if no publication is known to be whole."""
+    return open_database(spec, settings, timeout_s=2).note(_PUBLISHED) or None
 
 
 def erase_from_export(repo: Path, user_id: str) -> None:

@@ -42,10 +42,10 @@ def table_rows(view: View, ids: pl.Series, features: list[pl.Series]) -> Rows:
     return Rows(view, ids, digests, np.ones(len(ids), np.int64), table.gather)
 
 
-def user_rows(market: Market) -> list[Rows]:
+def profile_rows(market: Market) -> Rows:
     spec, users = market.spec, market.dataset.users
     profile = [users[column].alias(feature_name(column)) for column in spec.user_features]
-    return [history_rows(market), table_rows(user_profile(spec.signature), users["id"], profile)]
+    return table_rows(user_profile(spec.signature), users["id"], profile)
 
 
 def item_rows(market: Market, time: int) -> list[Rows]:

@@ -22,12 +22,13 @@ from twotower_core.spec import Spec
 from twotower_features.materialization.rows import Rows
 from twotower_features.offline import OfflineTable
 from twotower_features.online.connection import open_database
-from twotower_features.online.database import Database
+from twotower_features.online.database import Database, StoreDownError
 from twotower_features.online.feast_encoding import encode
 from twotower_features.views import DIGEST, View, repo_folder
 
 _EVENTS_A_BATCH = 500_000  # These two bound the memory that an update takes.
 _ROW_COST = 10
+_USERS_A_COPY = 1_000
 
 
 class _ViewState(BaseModel):
@@ -38,10 +39,18 @@ class _ViewState(BaseModel):
     checksum: int | None  # None while it is being written.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Writer:
     repo: Path
     database: Database
+    _first_note: str | None = None
+
+    def note(self, name: str, value: str) -> None:
+        """Set a note, unless the database has lost our first, and so the writes since."""
+        if self._first_note and self.database.note(self._first_note) is None:
+            raise StoreDownError("The online store was emptied while it was written. Run again.")
+        self.database.set_note(name, value)
+        self._first_note = self._first_note or name
 
     def is_newest(self, view: View, time: datetime) -> bool:
         """Whether no update with a later time has been begun online."""
@@ -94,9 +103,39 @@ class Writer:
             self._note(view, held.time, held.features, held.checksum ^ theirs)
         table.erase(entity)
 
+    def copy(self, source: View, target: View) -> None:
+        """Give one user view the online values of another, whatever features that has."""
+        self.drop(target)
+        self.database.create(target)
+        if not (held := self._held(source)):
+            return
+        self._note(target, held.time, held.features, None)
+        features = tuple((source.name, name) for name in held.features)
+        ids = self.database.ids(source)
+        for start in range(0, len(ids), _USERS_A_COPY):
+            users = ids[start : start + _USERS_A_COPY]
+            rows, _ = self.database.read_users(users, features, (source.name,))
+            found = {
+                user: [value or b"" for value in values]
+                for user, (_, *values) in zip(users, rows, strict=True)
+                if any(values)
+            }
+            if found:
+                columns = dict(zip(held.features, zip(*found.values(), strict=True), strict=True))
+                self.database.write(target, list(found), columns, held.time)
+
+    def drop(self, view: View) -> None:
+        """Remove a view, online and offline."""
+        if held := self._held(view):
+            self._note(view, held.time, held.features, None)
+            self.database.delete(view, self.database.ids(view), held.features)
+            self.database.delete_note(view.name)
+        OfflineTable(self.repo, view).drop()
+
     def _begin(self, view: View, held: _ViewState | None, time: datetime) -> None:
         """Mark the view as being written, and drop the features that it no longer has."""
         retired = [name for name in held.features if name not in view.features] if held else []
+        self.database.create(view)
         self._note(view, time, [*view.features, *retired], None)
         if retired:
             self.database.delete(view, self.database.ids(view), retired)
@@ -112,7 +151,7 @@ class Writer:
         self, view: View, time: datetime, features: Iterable[str], checksum: int | None
     ) -> None:
         held = _ViewState(time=time, features=list(features), checksum=checksum)
-        self.database.set_note(view.name, held.model_dump_json())
+        self.note(view.name, held.model_dump_json())
 
 
 @contextmanager

@@ -14,11 +14,24 @@ FORMAT = 1
 
 LIVE_EVENTS = "events"  # The set whose members are JSON arrays that begin with a user's id.
 
+_MISSING = (
+    "The online store has no features for this release: the store is new or was emptied, or the"
+    " release was not kept at the last materialization. Run `twotower refresh`."
+)
+
 Feature = tuple[str, str]  # A view's name, and the name of one of its features.
+Notes = tuple[str | None, ...]
 
 
 class StoreDownError(TwotowerError):
     """The feature database cannot be read or written just now."""
+
+
+class FeaturesMissingError(StoreDownError):
+    """The database has no materialized features for a release's signature."""
+
+    def __init__(self, message: str = _MISSING) -> None:
+        super().__init__(message)
 
 
 class Database(ABC):
@@ -30,12 +43,17 @@ class Database(ABC):
 
     @abstractmethod
     def read_users(
-        self, users: Sequence[str], features: tuple[Feature, ...]
-    ) -> list[Sequence[Any]]:
-        """For each user: their members of `LIVE_EVENTS` joined by commas, then each value.
+        self, users: Sequence[str], features: tuple[Feature, ...], notes: tuple[str, ...]
+    ) -> tuple[list[Sequence[Any]], Notes]:
+        """A row for each of one or more users, and the values of one or more notes.
 
-        What is absent is None. The values are never older than the members.
+        A row has the user's members of `LIVE_EVENTS` joined by commas, then each value. What is
+        absent is None. The values are never older than the members, nor the notes than the values.
         """
+
+    @abstractmethod
+    def create(self, view: View) -> None:
+        """Make room for a view, unless there is some."""
 
     @abstractmethod
     def write(
@@ -68,7 +86,17 @@ class Database(ABC):
         """The candidates that are members."""
 
     @abstractmethod
-    def note(self, name: str) -> str | None: ...
+    def notes(self, names: Sequence[str]) -> Notes:
+        """The values of some notes at one moment, with None for those that are absent."""
+
+    def note(self, name: str) -> str | None:
+        return self.notes([name])[0]
+
+    @abstractmethod
+    def note_names(self) -> list[str]: ...
+
+    @abstractmethod
+    def delete_note(self, name: str) -> None: ...
 
     @abstractmethod
     def set_note(self, name: str, value: str) -> None: ...

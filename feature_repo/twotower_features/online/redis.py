@@ -17,6 +17,7 @@ from twotower_features.online.database import (
     LIVE_EVENTS,
     Database,
     Feature,
+    Notes,
     StoreDownError,
     refuse_newer,
     user_prefix,
@@ -46,22 +47,27 @@ class RedisDatabase(Database):
         )
         self._project = spec.slug.encode()
         self._ours = f"twotower:{spec.slug}:"
+        self._notes = self._ours + "notes"
         self._format_checked = False
 
     def read_users(
-        self, users: Sequence[str], features: tuple[Feature, ...]
-    ) -> list[Sequence[Any]]:
+        self, users: Sequence[str], features: tuple[Feature, ...], notes: tuple[str, ...]
+    ) -> tuple[list[Sequence[Any]], Notes]:
         fields = _fields(features)
         commands: list[Command] = []
         for user in users:
             # In this order: a materialization drops a live event only after storing its row.
             commands.append(self._range(LIVE_EVENTS, user_prefix(user)))
             commands.append(("HMGET", entity_key(_USER_KEY, user) + self._project, *fields))
-        replies = self._send(commands)
-        return [
+        *replies, noted = self._send([*commands, ("HMGET", self._notes, *notes)])
+        rows: list[Sequence[Any]] = [
             (b",".join(live).decode() or None, *values)
             for live, values in zip(replies[::2], replies[1::2], strict=True)
         ]
+        return rows, _texts(noted)
+
+    def create(self, view: View) -> None:
+        """A view needs nothing of its own here."""
 
     def write(
         self, view: View, ids: Sequence[str], values: Mapping[str, Sequence[bytes]], time: datetime
@@ -103,12 +109,17 @@ class RedisDatabase(Database):
         scores = self._send(("ZSCORE", self._ours + name, each) for each in candidates)
         return {each for each, score in zip(candidates, scores, strict=True) if score is not None}
 
-    def note(self, name: str) -> str | None:
-        (value,) = self._send([("HGET", self._ours + "notes", name)])
-        return None if value is None else value.decode()
+    def notes(self, names: Sequence[str]) -> Notes:
+        return _texts(*self._send([("HMGET", self._notes, *names)]))
+
+    def note_names(self) -> list[str]:
+        return [name.decode() for name in self._send([("HKEYS", self._notes)])[0]]
+
+    def delete_note(self, name: str) -> None:
+        self._send([("HDEL", self._notes, name)])
 
     def set_note(self, name: str, value: str) -> None:
-        self._send([("HSET", self._ours + "notes", name, value)])
+        self._send([("HSET", self._notes, name, value)])
 
     def _keys(self, view: View, ids: Sequence[str]) -> list[bytes]:
         prefix = key_prefix(view.key)
@@ -155,6 +166,10 @@ class RedisDatabase(Database):
                 self._pool.release(connection)
         except redis.RedisError as error:
             raise StoreDownError(f"Cannot use Redis (TWOTOWER_REDIS_URL): {error}") from error
+
+
+def _texts(values: list[bytes | None]) -> Notes:
+    return tuple(None if value is None else value.decode() for value in values)
 
 
 def _stamp_field(view: View) -> bytes:

@@ -18,6 +18,7 @@ from twotower_features.online.database import (
     LIVE_EVENTS,
     Database,
     Feature,
+    Notes,
     StoreDownError,
     refuse_newer,
     user_prefix,
@@ -42,6 +43,7 @@ _OUR_TABLES = """
         WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;
 """
+_NOTE = "SELECT value FROM notes WHERE name = {}"
 _BEGINS_WITH = "member >= ?2 AND member < ?2 || x'ff'"  # No UTF-8 text holds that byte.
 
 
@@ -53,14 +55,19 @@ class SqliteDatabase(Database):
         self._thread = threading.local()
 
     def read_users(
-        self, users: Sequence[str], features: tuple[Feature, ...]
-    ) -> list[Sequence[Any]]:
-        query = _user_query(self._project, features)
+        self, users: Sequence[str], features: tuple[Feature, ...], notes: tuple[str, ...]
+    ) -> tuple[list[Sequence[Any]], Notes]:
+        query = _user_query(self._project, features, notes)
         names = [name for _, name in features]
-        return [
+        rows = [
             self._query(query, entity_key(_USER_KEY, user), user_prefix(user), *names)[0]
             for user in users
         ]
+        return [row[: -len(notes)] for row in rows], rows[-1][-len(notes) :]
+
+    def create(self, view: View) -> None:
+        """Its table stays when the view is dropped, as a reader may be about to query it."""
+        self._query(_VIEW_TABLE.format(f"{self._project}_{view.name}"))
 
     def write(
         self, view: View, ids: Sequence[str], values: Mapping[str, Sequence[bytes]], time: datetime
@@ -88,10 +95,9 @@ class SqliteDatabase(Database):
         return [entity_of(prefix, key) for (key,) in self._query(query, limit or -1)]
 
     def erase(self, user: str) -> None:
-        for view in self._views:
-            if view.key == USER_ID:
-                statement = f"DELETE FROM {self._table(view)} WHERE entity_key = ?"
-                self._change(statement, [_keys(view, [user])])
+        for table in self._tables():
+            statement = f"DELETE FROM {table} WHERE entity_key = ?"
+            self._change(statement, [(entity_key(_USER_KEY, user),)])
         self._query("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def add(self, name: str, members: Iterable[str]) -> None:
@@ -110,15 +116,28 @@ class SqliteDatabase(Database):
         query = "SELECT member FROM json_each(?) CROSS JOIN sets WHERE name = ? AND member = value"
         return {member for (member,) in self._query(query, orjson.dumps(candidates).decode(), name)}
 
-    def note(self, name: str) -> str | None:
-        found = self._query("SELECT value FROM notes WHERE name = ?", name)
-        return found[0][0] if found else None
+    def notes(self, names: Sequence[str]) -> Notes:
+        return tuple(self._query(_select([_NOTE.format("?")] * len(names)), *names)[0])
+
+    def note_names(self) -> list[str]:
+        return [name for (name,) in self._query("SELECT name FROM notes")]
+
+    def delete_note(self, name: str) -> None:
+        self._change("DELETE FROM notes WHERE name = ?", [(name,)])
 
     def set_note(self, name: str, value: str) -> None:
         self._change("INSERT OR REPLACE INTO notes VALUES (?, ?)", [(name, value)])
 
     def _table(self, view: View) -> str:
         return f'"{self._project}_{view.name}"'
+
+    def _tables(self) -> list[str]:
+        """The table of every view: ours, pinned ones and those that others added with Feast."""
+        query = """
+            SELECT tables.name FROM sqlite_master tables, pragma_table_info(tables.name) columns
+            WHERE tables.type = 'table' AND columns.name = 'entity_key'
+        """
+        return [f'"{name}"' for (name,) in self._query(query)]
 
     def _query(self, query: str, *parameters: object) -> list[Any]:
         try:
@@ -160,14 +179,18 @@ class SqliteDatabase(Database):
 
 
 @cache
-def _user_query(project: str, features: tuple[Feature, ...]) -> str:
-    """One statement for a user's journal and values, so that both are of the same moment."""
+def _user_query(project: str, features: tuple[Feature, ...], notes: tuple[str, ...]) -> str:
+    """One statement for a user's journal and values and some notes, all of the same moment."""
     live = f"SELECT group_concat(member) FROM sets WHERE name = '{LIVE_EVENTS}' AND {_BEGINS_WITH}"
     values = (
         f'SELECT value FROM "{project}_{view}" WHERE entity_key = ?1 AND feature_name = ?{n}'
         for n, (view, _) in enumerate(features, start=3)
     )
-    return "SELECT " + ", ".join(f"({query})" for query in (live, *values))
+    return _select([live, *values, *(_NOTE.format(f"'{name}'") for name in notes)])
+
+
+def _select(queries: Iterable[str]) -> str:
+    return "SELECT " + ", ".join(f"({query})" for query in queries)
 
 
 def _keys(view: View, ids: Sequence[str]) -> list[bytes]:

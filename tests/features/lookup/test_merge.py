@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests.features.shop import Shop, at, live, shop_spec
 from twotower_core.data.clock import to_micros
 from twotower_core.settings import Settings
+from twotower_features.online.layout import LAYOUT
 
 USERS = ["ann", "bob"]
 WEIGHTS = {"click": 0.25, "order": 1.0}
@@ -46,13 +47,14 @@ def test_a_read_follows_the_rules(tables, appended, retracted, limit, random):
     with tempfile.TemporaryDirectory() as home:
         shop = Shop(Settings(home=Path(home)))
         shop.materialize(set(tables))
+        shop.database.delete_note(LAYOUT)  # The whole history then serves any limit.
         calls = [(shop.journal.append, appended), (shop.journal.retract, retracted)]
         for call, batch in random.sample(calls * 2, 4):
             call([live(user, item, time, kind=kind) for user, item, time, kind in batch])
 
         requests = [(user, time) for user in [*USERS, "nobody"] for time in (2, 5)]
         times = np.array([to_micros(at(time)) for _, time in requests])
-        ids, release = [user for user, _ in requests], shop_spec(history=limit)
+        ids, release = [user for user, _ in requests], shop_spec(history=limit).signature
         users = shop.store.read(ids, times, shop.catalogue, release, seen=True)
 
     history, (offsets, seen), names = users.history, users.seen, shop.catalogue.ids.to_numpy()

@@ -32,8 +32,8 @@ def in_a_process(settings, code):
     script = f"""
 import os, resource, signal
 from tests.features.shop import *
-from twotower_features import materialization
-materialization.register = lambda spec, settings: None
+from twotower_features.materialization import materialize as module
+module.register = lambda spec, settings: None
 shop = Shop(Settings(home=Path({str(settings.home)!r}), redis_url={settings.redis_url!r}))
 {code}
 """
@@ -118,6 +118,7 @@ def test_runs_at_once_take_turns_and_the_latest_cutoff_wins(shop):
 
 def test_a_read_during_materializations_sees_each_event_once(shop):
     orders = [("ann", "a", second) for second in range(1, 5)]
+    shop.materialize(orders, 1)
     shop.journal.append([live(user, item, second + 0.25) for user, item, second in orders])
     counts, finished = set(), threading.Event()
 

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -7,14 +6,16 @@ import pytest
 
 from tests.features.shop import Shop, at, live, shop_spec
 from twotower_core.settings import Settings
-from twotower_features.materialization import materialize
-from twotower_features.materialization.embeddings import publish
+from twotower_features.materialization import pruning
+from twotower_features.materialization.embeddings import publish, published_release
+from twotower_features.materialization.erasure import erase_user
 from twotower_features.materialization.materialize import (
     Materialized,
-    erase_user,
     materialized_through,
-    prune,
+    newest_event,
 )
+from twotower_features.materialization.pruning import prune
+from twotower_features.materialization.writer import Writer
 
 ORDERS = [("ann", "a", 1), ("ann", "b", 2), ("bob", "c", 3), ("cat", "a", 4)]
 
@@ -26,6 +27,13 @@ def test_only_what_changed_is_written(shop):
     assert shop.materialize([*ORDERS, ("bob", "d", 25)], 30).users == 1
     assert shop.history("bob") == [("d", 25), ("c", 3)]
     assert materialized_through(shop.spec, shop.settings) == at(30)
+
+
+def test_the_newest_event_is_that_of_the_last_run_online(shop):
+    assert newest_event(shop.spec, shop.settings) is None
+    shop.materialize([*ORDERS, ("bob", "d", 25)], 20)
+    shop.materialize(ORDERS, 2)
+    assert newest_event(shop.spec, shop.settings) == at(4)
 
 
 def test_an_event_at_the_cutoff_waits_for_the_next_one(shop):
@@ -41,7 +49,7 @@ def test_late_and_removed_rows_are_noticed(shop):
     shop.materialize(ORDERS, 10)
     assert shop.materialize([*ORDERS[:3], ("ann", "c", 0)], 20).users == 2
     assert shop.history("ann") == [("b", 2), ("a", 1), ("c", 0)]
-    assert not shop.read(["cat"]).known[0]
+    assert not shop.knows("cat")
     assert shop.offline(19) == {"ann": ["b", "a"], "bob": ["c"], "cat": ["a"]}
     assert shop.offline(20) == {"ann": ["b", "a", "c"], "bob": ["c"]}
 
@@ -56,8 +64,8 @@ def test_a_rerun_at_one_cutoff_replaces_the_first(shop):
 def test_the_history_is_cut_but_every_item_is_remembered(shop):
     shop.spec = shop_spec(history=1)
     shop.materialize(ORDERS, 10)
-    shop.spec = shop_spec(history=5)
     assert (shop.history("ann"), shop.seen("ann")) == ([("b", 2)], "ab")
+    shop.spec = shop_spec(history=5)
     shop.materialize(ORDERS, 20)
     assert shop.history("ann") == [("b", 2), ("a", 1)]
 
@@ -74,11 +82,11 @@ def test_profiles_follow_the_spec(shop):
     shop.spec = second = shop_spec({"size": "number", "diets": "tags"})
     shop.materialize(ORDERS, 20, users={"id": ["ann"], "user.size": [2], "user.diets": [["vegan"]]})
     assert profile(second) == {"user.size": [2.0, None], "user.diets": [["vegan"], None]}
-    assert profile(first) == {"user.plan": [None, None], "user.size": [None, None]}
 
     shop.spec = shop_spec()
     shop.materialize(ORDERS, 30)
-    assert profile(second) == {"user.size": [None, None], "user.diets": [None, None]}
+    features = tuple(("user_profile", name) for name in ("plan", "size", "diets"))
+    assert shop.database.read_users(["ann"], features, ("through",))[0] == [(None,) * 4]
 
 
 def test_a_backfill_changes_nothing_after_its_own_time(shop):
@@ -116,7 +124,7 @@ def test_projects_that_share_a_database_keep_apart(shop):
 
 
 def test_pruning_bounds_the_offline_store(shop, monkeypatch):
-    monkeypatch.setattr(materialize, "KEPT_SNAPSHOTS", 2)
+    monkeypatch.setattr(pruning, "KEPT_SNAPSHOTS", 2)
     orders = [*ORDERS, *(("ann", "d", 10 * hour + 5) for hour in range(1, 8))]
     for hour in range(1, 9):
         shop.materialize(orders, 10 * hour)
@@ -144,6 +152,23 @@ def test_older_embeddings_go_only_offline(shop):
     assert found == [{}, {"ann": [1, 2]}, {"ann": [3, 4]}]
 
 
+def test_the_published_release_is_named_only_while_it_is_whole(shop, monkeypatch):
+    assert published_release(shop.spec, shop.settings) is None
+    publish_users(shop, "2", 20, ann=[3, 4])
+    publish_users(shop, "1", 10, ann=[1, 2])
+    assert published_release(shop.spec, shop.settings) == "2"
+
+    def users_only(writer, rows, *arguments, update=Writer.update):
+        if rows.view.name == "item_embedding":
+            raise OSError("No space left on device")
+        update(writer, rows, *arguments)
+
+    monkeypatch.setattr(Writer, "update", users_only)
+    with pytest.raises(OSError, match="No space"):
+        publish_users(shop, "3", 30, ann=[5, 6])
+    assert published_release(shop.spec, shop.settings) is None
+
+
 def test_erasure_leaves_no_trace_and_is_not_undone(shop):
     shop.spec = shop_spec({"plan": "category"})
     orders = [*ORDERS, ("forget_me", "a", 5), ("forget_me", "b", 15)]
@@ -157,21 +182,17 @@ def test_erasure_leaves_no_trace_and_is_not_undone(shop):
 
     run(10), run(20)
     erase_user(shop.spec, shop.settings, "forget_me")
-    assert not shop.read(["forget_me"]).known[0]
+    assert not shop.knows("forget_me")
     assert run(30) == 0
-    assert not shop.read(["forget_me"]).known[0]
+    assert not shop.knows("forget_me")
     assert shop.history("ann") == [("b", 2), ("a", 1)]
-    for file in filter(lambda path: path.is_file(), shop.settings.home.rglob("*")):
-        content = file.read_bytes()
-        if file.suffix == ".parquet":
-            content = str(pl.read_parquet(file).rows()).encode()
-        assert b"forget_me" not in content and b"a secret" not in content, file
+    assert shop.traces("forget_me") == shop.traces("a secret") == []
 
 
 @pytest.mark.slow
 def test_erasure_outlives_the_database(tmp_path, redis_url, unregistered):
     shop = Shop(Settings(home=tmp_path))
     erase_user(shop.spec, shop.settings, "ann")
-    moved = Shop(replace(shop.settings, redis_url=redis_url))
+    moved = Shop(Settings(home=tmp_path, redis_url=redis_url))
     moved.materialize(ORDERS)
-    assert moved.read(["ann", "bob"]).known.tolist() == [False, True]
+    assert (moved.knows("ann"), moved.knows("bob")) == (False, True)

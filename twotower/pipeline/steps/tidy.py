@@ -5,7 +5,7 @@ import time
 from twotower.pipeline.results import Indexed, Registered, StepResult
 from twotower.pipeline.runs import RECORD, WORK, Run, runs_folder
 from twotower_core.runtime.files import DRAFT_PREFIX, remove, write_text
-from twotower_features.materialization.materialize import prune
+from twotower_features.materialization.pruning import prune
 
 RUNS_KEPT = 10  # Of each pipeline. Every report stays in MLflow.
 ABANDONED_AFTER_SECONDS = 2 * 24 * 3600
