@@ -71,9 +71,9 @@ def simulation_of(name: str, items: int, events: int) -> Simulation:
 def deploy(spec: Spec, settings: Settings, simulation: Simulation) -> Index:
     """What `twotower run` does, less the checks and the report."""
     market, registry = Market(spec, simulation.dataset()), Registry(spec, settings)
-    release, folder = fit(market, default_split(market)).final, spec.folder / "release"
-    release.save(folder)
-    registry.point(CHAMPION, registry.register("benchmark", folder, folder, folder, {}).number)
+    release, folder = fit(market, default_split(market)).final, spec.folder / "model"
+    release.save(folder / "artifacts" / "release")
+    registry.point(CHAMPION, registry.register("benchmark", folder, folder, {}).number)
     materialize(market, settings, END)
     return build_index(spec, settings, "1", release, take_snapshot(market, settings, END))
 

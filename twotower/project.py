@@ -91,13 +91,13 @@ class Project:
         """Make a version, given by number or alias, the champion. Returns its number."""
         from twotower.operations.promotion import promote
 
-        return promote(self.registry, self._version(version))
+        return promote(self.registry, self._version(version), self._refresh_for)
 
     def rollback(self) -> str:
         """Go back to the previous champion, and hold automatic promotion. Returns its number."""
         from twotower.operations.promotion import rollback
 
-        return rollback(self.registry)
+        return rollback(self.registry, self._refresh_for)
 
     def status(self) -> "Status":
         from twotower.operations.status import status_of
@@ -122,14 +122,15 @@ class Project:
         Until the tables have enough of those, its twin is scored on the held-out window.
         """
         from twotower.evaluation.comparison import compare
+        from twotower.pipeline.readings import read_under
         from twotower_core.data.clock import to_micros
         from twotower_core.data.market import Market
-        from twotower_features.export import read_export
         from twotower_training.evaluation.splitting import held_out
 
         number = self._version(version)
-        market = Market(self.spec, read_export(self.spec, self.settings, self.frames).dataset)
         release = self.registry.load(number)
+        export = read_under(release.signature, self.spec, self.settings, self.frames)
+        market = Market(self.spec.under(release.signature), export.dataset)
         if len(held_out(market, to_micros(release.trained_through))) < self.spec.gate.min_sessions:
             release = self.registry.load_scored(number)
         return compare(
@@ -147,6 +148,11 @@ class Project:
         from twotower.operations.erasure import erase
 
         erase(self.spec, self.settings, user_id)
+
+    def _refresh_for(self, version: str) -> "Run":
+        from twotower.pipeline.runner import run_pipeline
+
+        return run_pipeline(self.spec, "refresh", self.frames, silently, prepares=version)
 
     def _version(self, name: str) -> str:
         number = name if name.isdecimal() else self.registry.resolve(name)

@@ -43,7 +43,7 @@ class StepOperator(BaseOperator):
                 Step[self.task_id],
                 cutoff=cutoff_of(context),
                 local=context["params"].get("local", False),
-                accept_changes=context["params"]["accept_changes"],
+                accept_changes=context["params"].get("accept_changes", False),
             )
         except (InputError, RefusedError) as error:
             # A retry would end the same way. The note shows on the run's page.
@@ -67,7 +67,7 @@ def cutoff_of(context: Context) -> datetime | None:
     """The time up to which a run sees data: a backfill's date, the `cutoff` given, or None."""
     if context["dag_run"].run_type == "backfill":
         return context["dag_run"].logical_date
-    if given := context["params"]["cutoff"]:
+    if given := context["params"].get("cutoff"):
         cutoff = datetime.fromisoformat(given)
         return cutoff if cutoff.tzinfo else cutoff.replace(tzinfo=UTC)
     return None

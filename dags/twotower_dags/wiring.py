@@ -1,4 +1,4 @@
-"""Three DAGs for each spec, with one task for each step of the pipeline of the same name."""
+"""The DAGs of each spec, with one task for each step of the pipeline of the same name."""
 
 import os
 import re
@@ -19,6 +19,7 @@ PURPOSE = {
     "features": "Validate new data and bring Feast's features up to date.",
     "retrain": "Train a challenger, and promote it if the gate agrees.",
     "refresh": "Bring new, changed and closed items into the index, with no retraining.",
+    "publish": "Publish the champion's vectors, if the alias has been moved in MLflow.",
 }
 PRODUCT = {"features": "features", "retrain": "model", "refresh": "index"}
 
@@ -34,7 +35,11 @@ def dags_from_environment() -> dict[str, DAG]:
             spec = Spec.load(path)
             if f"{spec.name}_retrain" in dags:
                 raise InputError(f"{path}: an earlier spec is also named `{spec.name}`.")
-            made = [_dag(spec, path.absolute(), pipeline, mlflow_ui) for pipeline in PIPELINES]
+            made = [
+                _dag(spec, path.absolute(), pipeline, mlflow_ui)
+                for pipeline in PIPELINES
+                if pipeline != "publish" or spec.serving.publish_embeddings
+            ]
         except InputError as error:
             made = [_complaint(path, str(error))]
         dags |= {dag.dag_id: dag for dag in made}
@@ -62,7 +67,7 @@ def _dag(spec: Spec, path: Path, pipeline: str, mlflow_ui: str) -> DAG:
         schedule=schedule,
         catchup=False,
         max_active_runs=1,
-        params=_params(pipeline),
+        params={} if pipeline == "publish" else _params(pipeline),
         tags={"twotower", spec.name},
     ) as dag:
         tasks = {
@@ -80,6 +85,8 @@ def _dag(spec: Spec, path: Path, pipeline: str, mlflow_ui: str) -> DAG:
             for step in steps
         }
         chain(*tasks.values())
+    if pipeline == "publish":
+        return dag
     tasks["materialize"].outlets.append(assets["features"])
     if pipeline != "features":
         tasks["publish"].inlets.append(assets["features"])

@@ -20,7 +20,7 @@ from twotower_core.spec.signature import Signature
 from twotower_features.lookup.decoding import Decoder
 from twotower_features.lookup.users import UserFeatures
 from twotower_features.views import EVENT_TIME, USER_HISTORY, feature_name, user_profile
-from twotower_serving.index.snapshots import read_content
+from twotower_serving.index.catalogue_files import read_catalogue
 from twotower_serving.retrieval.frame_encoding import (
     REQUEST_COLUMNS,
     column_of,
@@ -42,7 +42,7 @@ class Embedder:
     @classmethod
     def load(cls, release_folder: Path, catalogue_folder: Path) -> Self:
         release = Release.load(release_folder)
-        catalogue, popularity = read_content(catalogue_folder)
+        catalogue, popularity = read_catalogue(catalogue_folder)
         return cls(release, catalogue, release.embed_items(catalogue, popularity))
 
     def embed(self, rows: Any) -> Floats:

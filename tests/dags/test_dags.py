@@ -70,8 +70,8 @@ def test_parsing_imports_nothing_heavy(environment):
 
 
 def test_a_dag_is_its_pipeline_in_a_row(dags):
-    for pipeline, steps in PIPELINES.items():
-        dag = dags[f"eats_{pipeline}"]
+    for pipeline in PIPELINES:
+        dag, steps = dags[f"eats_{pipeline}"], [step.name for step in PIPELINES[pipeline]]
         assert [dag.get_task(step).downstream_task_ids for step in steps] == [
             *({step} for step in steps[1:]),
             set(),
@@ -84,6 +84,7 @@ def test_schedules_come_from_the_spec(dags):
     retrain = dags["eats_retrain"].timetable
     assert (retrain.expression, retrain.timezone) == ("0 0 * * 0", "Asia/Muscat")
     assert dags["rides_refresh"].schedule is None
+    assert dags["eats_publish"].timetable.expression == "*/2 * * * *"
 
 
 def test_a_retrain_sets_off_a_refresh(dags):
@@ -93,7 +94,7 @@ def test_a_retrain_sets_off_a_refresh(dags):
 
 def test_a_bad_spec_is_explained_and_hides_no_other(dags):
     problems = [dag.description for name, dag in dags.items() if "bad_spec" in name]
-    assert len(dags) == 2 * 3 + 2
+    assert len(dags) == 2 * 4 + 2
     assert "`mondays` is not a cron line" in problems[0]
     assert "also named `eats`" in problems[1]
 

@@ -32,6 +32,9 @@ class Shop:
     def configure(self, **sections):
         self.path.write_text(yaml.safe_dump(yaml.safe_load(self.path.read_text()) | sections))
 
+    def edit(self, table, **keys):
+        self.configure(**{table: yaml.safe_load(self.path.read_text())[table] | keys})
+
     def run(self, **options):
         return self.project.run(local=True, **options).record
 

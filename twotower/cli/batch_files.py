@@ -7,7 +7,7 @@ import polars as pl
 from twotower.project import Project
 from twotower_core.errors import InputError
 from twotower_core.runtime.files import atomic
-from twotower_core.spec import Spec
+from twotower_core.spec.signature import Signature
 from twotower_features.ingest.loader import read_table
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.rejects import spreadsheet_safe
@@ -31,8 +31,8 @@ def recommend_to_file(
         raise InputError(f"{out} should end in .parquet or .csv.")
     if out.resolve() == requests.resolve():
         raise InputError(f"{out} holds the requests. Name another file for the feeds.")
-    frame = _read_requests(requests, project.spec)
     with project.open(alias, "memory") as live, atomic(out) as draft:
+        frame = _read_requests(requests, live.signature)
         feeds = live.recommend_batch(frame, k, only_new)
         if out.suffix == ".csv":
             spreadsheet_safe(feeds).write_csv(draft)
@@ -41,9 +41,9 @@ def recommend_to_file(
     return frame.height
 
 
-def _read_requests(path: Path, spec: Spec) -> pl.DataFrame:
-    features = spec.events.features
-    table = read_table(path, ["user_id"], [*list(_READERS)[1:], *features], zone=spec.timezone)
+def _read_requests(path: Path, signature: Signature) -> pl.DataFrame:
+    features = signature.events.features
+    table = read_table(path, ["user_id"], [*list(_READERS)[1:], *features], zone=signature.timezone)
     columns = {name: read(table, name) for name, read in _READERS.items() if name in table}
     columns |= {name: table.feature(name, kind) for name, kind in features.items() if name in table}
     return pl.DataFrame(columns)

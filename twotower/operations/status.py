@@ -33,7 +33,6 @@ class Status(BaseModel):
 def status_of(registry: Registry) -> Status:
     spec, settings = registry.spec, registry.settings
     versions = {alias: registry.version(number) for alias, number in registry.aliases().items()}
-    snapshot = snapshots.current(spec, settings)
     with promotions(registry) as history:
         return Status(
             name=spec.name,
@@ -48,7 +47,7 @@ def status_of(registry: Registry) -> Status:
             },
             held=history.held,
             features_as_of=materialized_through(spec, settings),
-            catalogue_as_of=snapshot.as_of if snapshot else None,
+            catalogue_as_of=snapshots.current_as_of(spec, settings),
             promotions=history.history,
             home=settings.home,
             feast_repo=repo_folder(spec, settings),

@@ -23,4 +23,5 @@ PIPELINES: dict[str, tuple[Step, ...]] = {
     "features": (Step.validate, Step.materialize, Step.tidy),
     "retrain": tuple(step for step in Step if step is not Step.reindex),
     "refresh": (Step.validate, Step.materialize, Step.reindex, Step.publish, Step.tidy),
+    "publish": (Step.publish,),
 }

@@ -24,12 +24,16 @@ class RunRecord(BaseModel):
     cutoff: datetime | None = None  # Set for a backfill, which sees only the data before it.
     local: bool = False
     accept_changes: bool = False
+    prepares: str | None = None  # A version that a refresh makes ready to be the champion.
 
     # The fields of the steps' results.
     data: DataSummary | None = None
     validation: Validation | None = None
+    lapsed: list[str] = []
     champion: str | None = None
     compared: bool = False
+    doubt: str | None = None
+    superseded: bool = False
     split: datetime | None = None
     training: TrainingRecord | None = None
     evaluation: Evaluation | None = None

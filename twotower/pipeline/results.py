@@ -18,11 +18,14 @@ class StepResult(BaseModel, frozen=True):
 class Validated(StepResult, frozen=True):
     data: DataSummary
     validation: Validation
+    lapsed: list[str]  # Versions out of service that the tables can no longer be read for.
 
 
 class Trained(StepResult, frozen=True):
     champion: str | None  # The version that was live when training began.
-    compared: bool  # Whether the champion is scored too.
+    compared: bool  # Whether the champion, or its twin, is scored too.
+    doubt: str | None  # Why the gate cannot prove the challenger, if it cannot.
+    superseded: bool  # Whether this is a backfill with no data that the champion lacks.
     split: datetime
     training: TrainingRecord
 

@@ -29,6 +29,7 @@ def run_pipeline(
     cutoff: datetime | None = None,
     local: bool = False,
     accept_changes: bool = False,
+    prepares: str | None = None,
 ) -> Run:
     """Do every step of a pipeline, once any other run of the spec in this home has ended."""
     turn = run_lock(spec, Settings.from_environment(spec))
@@ -43,7 +44,7 @@ def run_pipeline(
         held,
         Run.start(spec, pipeline, None, cutoff, local=local, accept_changes=accept_changes) as run,
     ):
-        run.frames = frames
+        run.frames, run.record.prepares = frames, prepares
         try:
             for step in PIPELINES[pipeline]:
                 watcher(step.name, partial(_perform, run, step))

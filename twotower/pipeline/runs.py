@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from twotower.pipeline.record import RunRecord
-from twotower_core.data.clock import to_datetime
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.market import Market
 from twotower_core.errors import InputError, TwotowerError
@@ -19,6 +18,8 @@ from twotower_core.runtime.files import remove, write_text
 from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
+from twotower_core.spec.signature import Signature
+from twotower_serving.registry.promotions import promotions
 from twotower_serving.registry.versions import Registry
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 RECORD = "record.json"
 WORK = "work"
+RUNS_KEPT = 10  # Of each pipeline. Every report stays in MLflow.
 
 
 def runs_folder(spec: Spec, settings: Settings) -> Path:
@@ -48,7 +50,9 @@ class Run:
     record: RunRecord
     frames: Mapping[str, Any] = field(default_factory=dict)  # In-memory tables, by spec path.
     progress: Progress = unwatched
-    _releases: dict[str, "Release"] = field(default_factory=dict)
+    _datasets: dict[str, Dataset] = field(default_factory=dict)
+    _markets: dict[tuple[str, int], Market] = field(default_factory=dict)
+    _releases: dict[tuple[str, bool], "Release"] = field(default_factory=dict)
     _indexes: dict[tuple[str, str], "Index"] = field(default_factory=dict)
     _resources: ExitStack = field(default_factory=ExitStack)
 
@@ -83,6 +87,9 @@ class Run:
         )
         run = cls(spec, Settings.from_environment(spec), record)
         remove(run.folder)
+        earlier = runs_folder(spec, run.settings).glob(f"{pipeline}-*/{RECORD}")
+        for old in sorted(earlier, key=lambda old: old.stat().st_mtime)[: 1 - RUNS_KEPT]:
+            remove(old.parent)
         run.work.mkdir(parents=True)
         write_text(run.work / "spec.json", spec.model_dump_json())
         run.save()
@@ -122,16 +129,52 @@ class Run:
         return self.record.cutoff or self.record.started
 
     @property
-    def is_behind_champion(self) -> bool:
-        """Whether this is a backfill with no data that the champion lacks."""
-        if not (self.record.cutoff and self.record.champion):
-            return False
-        champion = self.registry.version(self.record.champion)
-        return champion.trained_through >= to_datetime(self.market.end)
-
-    @cached_property
     def market(self) -> Market:
-        return Market(self.spec, Dataset.load(self.work / "dataset"))
+        """The tables under the run's spec."""
+        market = self.market_under(self.spec.signature)
+        if market is None:
+            raise TwotowerError(
+                f"The tables of run {self.record.id} are gone. Repeat it from `validate`."
+            )
+        return market
+
+    def market_under(self, signature: Signature) -> Market | None:
+        """The tables as a release with this signature reads them, if the run has read them so."""
+        key = signature.tables_key
+        if key not in self._datasets:
+            if not (folder := self.work / "tables" / key).exists():
+                return None
+            self._datasets[key] = Dataset.load(folder)
+        reading = key, signature.model.history
+        if reading not in self._markets:
+            same = reading == (self.spec.signature.tables_key, self.spec.model.history)
+            spec = self.spec if same else self.spec.under(signature)
+            self._markets[reading] = Market(spec, self._datasets[key])
+        return self._markets[reading]
+
+    def keep(self, market: Market) -> None:
+        """Store a reading of the tables for the later steps."""
+        key = market.spec.signature.tables_key
+        market.dataset.save(self.work / "tables" / key)
+        self._datasets[key] = market.dataset
+        self._markets[key, market.spec.model.history] = market
+
+    def kept_signatures(self) -> dict[str, Signature]:
+        """By version, the champion's first: the signatures that stored data must serve now."""
+        with promotions(self.registry) as history:
+            versions = [*history.kept_versions, *filter(None, [self.record.prepares])]
+        found = {version: self.registry.signature(version) for version in versions}
+        return {version: signature for version, signature in found.items() if signature}
+
+    def take_snapshot(self) -> str:
+        """Store the catalogue for the spec and for every kept release, and give its name."""
+        from twotower_serving.index.snapshots import take_snapshot
+
+        others = filter(None, map(self.market_under, self.kept_signatures().values()))
+        backfill = self.record.cutoff is not None
+        return take_snapshot(
+            self.market, self.settings, self.as_of, [*others], backfill=backfill
+        ).name
 
     @cached_property
     def registry(self) -> Registry:
@@ -144,11 +187,12 @@ class Run:
 
         return TrainedModel.load(self.work / "trained")
 
-    def release(self, version: str) -> "Release":
-        """A registered release, opened once in a run."""
-        if version not in self._releases:
-            self._releases[version] = self.registry.load(version)
-        return self._releases[version]
+    def release(self, version: str, *, twin: bool = False) -> "Release":
+        """A registered release, or its twin from before the held-out window, opened once a run."""
+        if (version, twin) not in self._releases:
+            load = self.registry.load_scored if twin else self.registry.load
+            self._releases[version, twin] = load(version)
+        return self._releases[version, twin]
 
     def index(self, version: str, snapshot: str) -> "Index":
         """A version applied to a snapshot, built unless it is already there."""
@@ -158,9 +202,10 @@ class Run:
 
         if (version, snapshot) not in self._indexes:
             self._resources.enter_context(lite.connect(self.settings))  # So that it starts once.
-            opened = Snapshot.open(self.spec, self.settings, snapshot)
+            release = self.release(version)
+            opened = Snapshot.open(self.spec, self.settings, snapshot, release.signature)
             self._indexes[version, snapshot] = build_index(
-                self.spec, self.settings, version, self.release(version), opened, self.progress
+                self.spec, self.settings, version, release, opened, self.progress
             )
         return self._indexes[version, snapshot]
 

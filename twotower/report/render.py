@@ -19,6 +19,7 @@ _COLOURS = {
     results.similarity_alone(CHALLENGER): "green",
     results.similarity_alone(CHAMPION): "pink",
     results.REORDER: "amber",
+    results.ITEM_KNN: "teal",
     results.POPULAR: "grey",
     results.PER_SHELF: "olive",
     "training": "blue",

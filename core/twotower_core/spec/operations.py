@@ -41,6 +41,8 @@ class Schedule(StrictModel):
     """When the index takes in the current catalogue."""
     retrain: str | None = "@weekly"
     """When a challenger is trained."""
+    publish: str | None = "*/2 * * * *"
+    """When the published vectors catch up with an alias that was moved in MLflow."""
 
     @field_validator("*")
     @classmethod

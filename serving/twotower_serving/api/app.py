@@ -24,6 +24,7 @@ from twotower_serving.retrieval.request_encoding import live_event
 from twotower_serving.retrieval.requests import (
     AnyRequest,
     EmbedRequest,
+    Event,
     EventsRequest,
     ItemIdsRequest,
     RankRequest,
@@ -112,13 +113,14 @@ def _add_reads(
         method: Callable[[Retriever, AnyRequest], _Response], body: AnyRequest, in_thread: bool
     ) -> bytes:
         """One response, as JSON. A thread pays only for work that waits or may be long."""
-        arguments = (reloader.retriever(), body)
+        retriever = reloader.retriever()
+        arguments = (retriever, body)
         found = await run_in_threadpool(method, *arguments) if in_thread else method(*arguments)
         found["degraded"] += reloader.faults
         metrics.answered(found)
         content = orjson.dumps(found)
         if served and isinstance(body, RecommendRequest) and not body.trial:
-            served.add(method.__name__, body, content)
+            served.add(method.__name__, body, content, retriever.signature.timezone)
         return content
 
     @_post(router, "/v1/recommend", Feed)
@@ -143,35 +145,44 @@ def _add_reads(
 
 
 def _add_writes(router: APIRouter, reloader: ReleaseReloader) -> None:
-    spec, journal = reloader.spec, reloader.features.journal
+    journal = reloader.features.journal
 
-    async def write(
-        store: Callable[..., object], entries: list[Any], **options: bool
-    ) -> WriteResponse:
-        await run_in_threadpool(store, entries, **options)
-        return {"request_id": request_id(), "accepted": len(entries)}
+    def response(item_ids: list[str]) -> WriteResponse:
+        written: WriteResponse = {"request_id": request_id(), "accepted": len(item_ids)}
+        if loaded := reloader.loaded:
+            written["unknown"] = loaded.unknown(dict.fromkeys(item_ids))
+        return written
+
+    async def write_events(store: Callable[..., None], events: list[Event]) -> WriteResponse:
+        """Store events as the served release reads them; before there is one, as the spec does."""
+        signature = loaded.signature if (loaded := reloader.loaded) else reloader.spec.signature
+        entries = [live_event(event, signature.timezone) for event in events]
+        await run_in_threadpool(store, entries, signature)
+        return response([event.item_id for event in events])
 
     @_post(router, "/v1/events", WriteResponse)
     async def events(body: EventsRequest) -> WriteResponse:
         """Store live events: all of them, or none. Sending one again changes nothing."""
-        return await write(journal.append, [live_event(event, spec) for event in body.events])
+        return await write_events(journal.append, body.events)
 
     @_post(router, "/v1/events/retract", WriteResponse)
     async def retract_events(body: EventsRequest) -> WriteResponse:
         """Take back events, such as a cancelled order, named by user, item, time and kind."""
         if any(event.time is None for event in body.events):
             raise InputError("Give the `time` of each event to retract.")
-        return await write(journal.retract, [live_event(event, spec) for event in body.events])
+        return await write_events(journal.retract, body.events)
 
     @_post(router, "/v1/items/close", WriteResponse)
     async def close_items(body: ItemIdsRequest) -> WriteResponse:
         """Keep items out of every feed, from now until they are reopened here."""
-        return await write(journal.set_closed, body.item_ids, closed=True)
+        await run_in_threadpool(journal.set_closed, body.item_ids, closed=True)
+        return response(body.item_ids)
 
     @_post(router, "/v1/items/reopen", WriteResponse)
     async def reopen_items(body: ItemIdsRequest) -> WriteResponse:
         """Undo a closure. The catalogue's own `available` and hours still apply."""
-        return await write(journal.set_closed, body.item_ids, closed=False)
+        await run_in_threadpool(journal.set_closed, body.item_ids, closed=False)
+        return response(body.item_ids)
 
     @router.get("/v1/items/closed", responses=_PROBLEMS)
     def closed_items() -> ClosedItems:

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -9,10 +11,18 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
+from twotower_core.errors import TwotowerError
+from twotower_features.materialization.materialize import materialized_through, newest_event
 from twotower_serving.retrieval.reloader import ReleaseReloader
 from twotower_serving.retrieval.responses import Feed, Vectors
 
 _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_AGES = {
+    "feature": "Since the features were last brought up to date.",
+    "newest_event": "Since the newest event in the tables behind the features.",
+    "catalogue": "Since the served catalogue was read.",
+    "model": "Since the newest event that the model learned from.",
+}
 
 
 class Metrics:
@@ -58,21 +68,25 @@ class _State(Collector):
     """What the worker that is scraped has loaded. Workers agree within a poll of each other."""
 
     def __init__(self, reloader: ReleaseReloader) -> None:
-        self._follower = reloader
+        self._reloader = reloader
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        loaded = self._follower.loaded
+        loaded = self._reloader.loaded
         yield GaugeMetricFamily("twotower_ready", "1 once a release is loaded.", bool(loaded))
-        times = {"feature": self._follower.features_through()}
+        spec, settings = self._reloader.spec, self._reloader.settings
+        times: dict[str, datetime | None] = {}
+        with suppress(TwotowerError):  # The store is down.
+            times["feature"] = materialized_through(spec, settings)
+            times["newest_event"] = newest_event(spec, settings)
         if loaded:
             release = GaugeMetricFamily(
                 "twotower_release", "The version being served.", labels=["alias"]
             )
-            release.add_metric([self._follower.alias], int(loaded.index.version))
+            release.add_metric([self._reloader.alias], int(loaded.index.version))
             yield release
             times["catalogue"] = loaded.index.snapshot.as_of
             times["model"] = loaded.index.release.trained_through
         for name, then in times.items():
             if then:
                 age = time.time() - then.timestamp()
-                yield GaugeMetricFamily(f"twotower_{name}_age_seconds", f"Age of {name} data.", age)
+                yield GaugeMetricFamily(f"twotower_{name}_age_seconds", _AGES[name], age)

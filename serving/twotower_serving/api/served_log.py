@@ -57,14 +57,14 @@ class ServedLog:
         self._journal = Journal(spec, settings)
         self._waiting: deque[bytes] = deque(maxlen=_MOST_WAITING)
 
-    def add(self, route: str, request: RecommendRequest, answer: bytes) -> None:
+    def add(self, route: str, request: RecommendRequest, answer: bytes, timezone: str) -> None:
         """Queue the JSON that was sent. Polars parses it later, without holding the GIL."""
         line = {
             "served_at": time.time_ns() // 1000,
             "route": route,
             "alias": self._alias,
             "user_id": request.user_id,
-            "time": to_micros(request.when(self._spec.timezone)),
+            "time": to_micros(request.when(timezone)),
             "lat": request.lat,
             "lon": request.lon,
             "query": request.query,

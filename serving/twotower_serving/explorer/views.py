@@ -82,7 +82,7 @@ def overview(retriever: Retriever, item_map: ItemMap) -> Overview:
         name=retriever.spec.name,
         items=len(catalogue),
         located=catalogue.located,
-        searchable=retriever.index.release.signature.events.query is not None,
+        searchable=retriever.signature.events.query is not None,
         users=_regulars(retriever),
         groups=[groups[code] for code in fullest],
         areas=item_map.areas,
@@ -118,7 +118,7 @@ def scene(retriever: Retriever, item_map: ItemMap, request: FeedQuery) -> FeedVi
     history = _history(retriever, [request.user_id], time)
     row_of = item_map.catalogue.row_of
     tried = np.array([row_of[item] for item in reversed(request.trial) if item in row_of], np.int64)
-    weights = retriever.index.release.signature.events.weights
+    weights = retriever.signature.events.weights
     kinds = {np.float32(weight): kind for kind, weight in weights.items() if len(weights) > 1}
     past = [PastEvent(**card, when=None, kind=None) for card in item_map.cards(tried)] + [
         PastEvent(**card, when=_written(at, zone), kind=kinds.get(np.float32(weight)))
@@ -166,13 +166,15 @@ def _regulars(retriever: Retriever) -> list[str]:
 def _history(retriever: Retriever, users: list[str], time: datetime) -> History:
     index, at = retriever.index, np.full(len(users), to_micros(time))
     try:
-        return retriever.users.read(users, at, index.catalogue, index.release.signature).history
+        return retriever.users.read(users, at, index.catalogue, retriever.signature).history
     except StoreDownError:
         return UserFeatures.cold(len(users)).history
 
 
 def _zone(retriever: Retriever, lat: float | None, lon: float | None) -> ZoneInfo:
-    zones, _ = zones_at(np.array([lat], float), np.array([lon], float), retriever.spec.timezone)
+    zones, _ = zones_at(
+        np.array([lat], float), np.array([lon], float), retriever.signature.timezone
+    )
     return ZoneInfo(zones[0])
 
 

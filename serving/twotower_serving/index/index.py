@@ -21,13 +21,21 @@ from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_serving.index import snapshots
+from twotower_serving.index.folders import (
+    COMPLETE,
+    IN_USE,
+    index_root,
+    newest_complete,
+    snapshot_for,
+    snapshot_of,
+)
 from twotower_serving.index.milvus.partitions import Partitions
 from twotower_serving.index.snapshots import Snapshot
 
 if TYPE_CHECKING:
     from twotower_serving.index.milvus.client import Milvus
 
-_COMPLETE, _BUILDING, _LOADING, _IN_USE = "complete", "build.lock", "milvus.lock", "in-use.lock"
+_BUILDING, _LOADING = "build.lock", "milvus.lock"
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ class Index:
 
     def hold(self) -> BinaryIO:
         """Keep the index from being pruned until the returned file is closed."""
-        return lock(self.folder / _IN_USE, shared=True)
+        return lock(self.folder / IN_USE, shared=True)
 
     def load_into(self, milvus: "Milvus", progress: Progress = unwatched) -> None:
         """Make the collection searchable, filling it first if this Milvus lacks it."""
@@ -78,30 +86,20 @@ def build_index(
     index = _embed(spec, settings, version, release, snapshot)
     with index.hold(), Milvus.connect(settings) as milvus:
         index.load_into(milvus, progress)
-        (index.folder / _COMPLETE).touch()
+        (index.folder / COMPLETE).touch()
     return index
-
-
-def snapshot_for(spec: Spec, settings: Settings, version: str) -> str:
-    """The newest of the current snapshot and those that the version was indexed with."""
-    own = _newest_complete(_root(spec, settings), version)
-    name = max(own, snapshots.current_name(spec, settings) or "")
-    if not name:
-        raise TwotowerError(
-            f"{settings.home} has no catalogue for `{spec.name}`. Run `twotower refresh`."
-        )
-    return name
 
 
 def open_index(spec: Spec, settings: Settings, version: str, release: Release) -> Index:
     """The index to serve a version with, its arrays made if need be. Milvus is left alone."""
-    snapshot = Snapshot.open(spec, settings, snapshot_for(spec, settings, version))
+    name = snapshot_for(spec, settings, version, release.signature)
+    snapshot = Snapshot.open(spec, settings, name, release.signature)
     return _embed(spec, settings, version, release, snapshot)
 
 
 def ensure_index(spec: Spec, settings: Settings, version: str, release: Release) -> Index:
     """The index to serve a version with, complete."""
-    snapshot = Snapshot.open(spec, settings, snapshot_for(spec, settings, version))
+    snapshot = open_index(spec, settings, version, release).snapshot
     return build_index(spec, settings, version, release, snapshot)
 
 
@@ -109,26 +107,26 @@ def prune_indexes(spec: Spec, settings: Settings, keep_versions: Collection[str]
     """Delete indexes and snapshots, except those in use and each kept version's newest."""
     from twotower_serving.index.milvus.client import Milvus
 
-    root = _root(spec, settings)
+    root = index_root(spec, settings)
     stale = set(root.glob("v*"))
     for version in keep_versions:
-        newest = _newest_complete(root, version)
-        stale -= {folder for folder in root.glob(f"v{version}_*") if _snapshot_of(folder) >= newest}
+        newest = newest_complete(root, version)
+        stale -= {folder for folder in root.glob(f"v{version}_*") if snapshot_of(folder) >= newest}
     if stale:
         with Milvus.connect(settings) as milvus:
             for folder in stale:
-                if unused := try_lock(folder / _IN_USE):
+                if unused := try_lock(folder / IN_USE):
                     with unused:
-                        (folder / _COMPLETE).unlink(missing_ok=True)
+                        (folder / COMPLETE).unlink(missing_ok=True)
                         milvus.drop(_collection(spec, folder))
                         remove(folder)
-    snapshots.prune_snapshots(spec, settings, set(map(_snapshot_of, root.glob("v*"))))
+    snapshots.prune_snapshots(spec, settings, set(map(snapshot_of, root.glob("v*"))))
 
 
 def _embed(
     spec: Spec, settings: Settings, version: str, release: Release, snapshot: Snapshot
 ) -> Index:
-    folder = _root(spec, settings) / f"v{version}_{snapshot.name}"
+    folder = index_root(spec, settings) / f"v{version}_{snapshot.name}"
     folder.mkdir(exist_ok=True)
     with lock(folder / _BUILDING):
         items = _saved(folder / "vectors")
@@ -151,19 +149,5 @@ def _saved(folder: Path) -> ItemVectors | None:
         return None
 
 
-def _root(spec: Spec, settings: Settings) -> Path:
-    return settings.folder("indexes", spec.slug)
-
-
 def _collection(spec: Spec, folder: Path) -> str:
     return f"{spec.slug}_{folder.name}"
-
-
-def _snapshot_of(folder: Path) -> str:
-    return folder.name.partition("_")[2]
-
-
-def _newest_complete(root: Path, version: str) -> str:
-    """The snapshot of a version's newest complete index; empty if it has none."""
-    marks = root.glob(f"v{version}_*/{_COMPLETE}")
-    return max((_snapshot_of(mark.parent) for mark in marks), default="")

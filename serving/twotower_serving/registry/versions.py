@@ -17,6 +17,7 @@ from twotower_core.runtime.files import atomic, remove, write_text
 from twotower_core.runtime.locks import lock
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
+from twotower_core.spec.signature import Signature
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -95,6 +96,25 @@ class Registry:
             run = client.get_run(str(found.run_id)).info
         created = datetime.fromtimestamp(found.creation_timestamp / 1000, UTC)
         return Version(number, run.experiment_id, run.run_id, created, found.tags)
+
+    def exists(self, number: str) -> bool:
+        """Whether a version is there: it may have been deleted in MLflow."""
+        try:
+            self.version(number)
+        except InputError:
+            return False
+        return True
+
+    def signature(self, version: str) -> Signature | None:
+        """A release's signature, read without PyTorch; None if the release is unreadable."""
+        from twotower_core.release_manifest import Manifest
+
+        copy = self.download(version, _RELEASE)
+        try:
+            return Manifest.read(copy).signature
+        except TwotowerError:
+            remove(copy)
+            return None
 
     def load(self, version: str) -> "Release":
         return self._load(version, _RELEASE)

@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
 
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.operations import SearchMode
-from twotower_features.materialization.materialize import materialized_through
-from twotower_serving.index.index import open_index, snapshot_for
+from twotower_features.online.database import StoreDownError
+from twotower_serving.index.folders import snapshot_for
+from twotower_serving.index.index import Index, open_index
 from twotower_serving.index.snapshots import make_current
 from twotower_serving.registry.promotions import promotions
 from twotower_serving.registry.versions import CHAMPION, Registry
@@ -59,13 +59,6 @@ class ReleaseReloader:
         if (loaded := self.loaded) is None:
             raise TwotowerError(self._trouble)
         return loaded
-
-    def features_through(self) -> datetime | None:
-        """The cutoff of the newest materialization, if the store can say."""
-        try:
-            return materialized_through(self.spec, self.settings)
-        except TwotowerError:
-            return None
 
     @contextmanager
     def following(self, patience_seconds: float) -> Iterator[None]:
@@ -116,9 +109,10 @@ class ReleaseReloader:
                 retriever.close()
 
     def _follow(self, version: str) -> None:
-        wanted = version, snapshot_for(self.spec, self.settings, version)
-        if self.loaded and wanted == (self.loaded.index.version, self.loaded.index.snapshot.name):
-            return
+        if self.loaded and (index := self.loaded.index).version == version:
+            wanted = snapshot_for(self.spec, self.settings, version, index.release.signature)
+            if wanted == index.snapshot.name:
+                return
         try:
             retriever = self._prepare(version)
         except Exception:
@@ -127,12 +121,17 @@ class ReleaseReloader:
         self._retired, self.loaded = self.loaded, retriever
         _log.info("Serving release %s.", version, extra={"index": retriever.index.name})
         if self.alias == CHAMPION:
-            make_current(self.spec, self.settings, retriever.index.snapshot)
+            make_current(self.spec, self.settings, retriever.index.snapshot.name)
             with promotions(self._registry):  # Notes a move that was made in MLflow itself.
                 pass
 
     def _prepare(self, version: str) -> Retriever:
         index = open_index(self.spec, self.settings, version, self._registry.load(version))
+        if self.loaded and self._would_lose_features(self.loaded.index, index):
+            raise TwotowerError(
+                f"Version {version} has another signature, and its features are not stored yet. "
+                "Run `twotower refresh`."
+            )
         retriever = Retriever(self.spec, self.settings, index, self.search, self.features)
         try:
             retriever.warm_up()
@@ -140,6 +139,13 @@ class ReleaseReloader:
             retriever.close()
             raise
         return retriever
+
+    def _would_lose_features(self, old: Index, new: Index) -> bool:
+        try:
+            serves = self.features.users.serves
+            return not serves(new.release.signature) and serves(old.release.signature)
+        except StoreDownError:
+            return False
 
 
 def _nothing_at(spec: Spec, alias: str) -> str:

@@ -18,9 +18,9 @@ from twotower_features.journal.journal import LiveEvent
 from twotower_serving.retrieval.requests import Event, RequestContext, TimeAndPlace
 
 
-def encode_time_and_place(moment: TimeAndPlace, spec: Spec) -> Requests:
+def encode_time_and_place(moment: TimeAndPlace, timezone: str) -> Requests:
     return Requests(
-        time=np.array([to_micros(moment.when(spec.timezone))]),
+        time=np.array([to_micros(moment.when(timezone))]),
         lat=np.array([moment.lat], np.float64),
         lon=np.array([moment.lon], np.float64),
         max_km=np.array([np.inf], np.float32),
@@ -33,7 +33,7 @@ def encode_request(
     context: RequestContext, spec: Spec, signature: Signature, catalogue: Catalogue
 ) -> Requests:
     """One request as columns. A feature that only `spec` has is for a later release to read."""
-    request, inputs = encode_time_and_place(context, spec), signature.events
+    request, inputs = encode_time_and_place(context, signature.timezone), signature.events
     columns = {"query": _feature("query", TEXT, context.query)} if context.query else {}
     for name, value in (context.context or {}).items():
         if name not in (known := spec.events.features | inputs.features):
@@ -57,12 +57,12 @@ def group_code(name: str, catalogue: Catalogue) -> int:
     return groups[name]
 
 
-def live_event(event: Event, spec: Spec) -> LiveEvent:
+def live_event(event: Event, timezone: str) -> LiveEvent:
     placed = event.lat or event.lon  # As in the tables, (0, 0) is an unknown place.
     return LiveEvent(
         user=event.user_id,
         item=event.item_id,
-        time=to_micros(event.when(spec.timezone)),
+        time=to_micros(event.when(timezone)),
         kind=event.kind,
         lat=event.lat if placed else None,
         lon=event.lon if placed else None,
@@ -72,15 +72,21 @@ def live_event(event: Event, spec: Spec) -> LiveEvent:
     )
 
 
-def trial_events(context: RequestContext, user: str, time: int, spec: Spec) -> list[LiveEvent]:
+def trial_events(
+    context: RequestContext, user: str, time: int, spec: Spec, signature: Signature
+) -> list[LiveEvent]:
     """A request's trial events. Their place and time default to the request's."""
     events = []
-    for choice in context.trial:
-        if choice.kind and choice.kind not in (kinds := spec.events.weights):
-            raise InputError(f"`{choice.kind}` is not one of the kinds {', '.join(kinds)}.")
-        place = context if choice.lat is None else choice
-        at = to_micros(choice.when(spec.timezone)) if choice.time else time
-        events.append(LiveEvent(user, choice.item_id, at, choice.kind, place.lat, place.lon))
+    for trial in context.trial:
+        kind = trial.kind and (
+            signature.events.kind_named(trial.kind) or spec.events.kind_named(trial.kind)
+        )
+        if trial.kind and not kind:
+            kinds = ", ".join(signature.events.weights | spec.events.weights)
+            raise InputError(f"`{trial.kind}` is not one of the kinds {kinds}.")
+        place = context if trial.lat is None else trial
+        at = to_micros(trial.when(signature.timezone)) if trial.time else time
+        events.append(LiveEvent(user, trial.item_id, at, kind, place.lat, place.lon))
     return events
 
 

@@ -55,6 +55,7 @@ class Vectors(BaseResponse):
 class WriteResponse(TypedDict):
     request_id: str
     accepted: int
+    unknown: NotRequired[list[str]]  # Item ids that were stored, and are not in the catalogue.
 
 
 class ClosedItems(TypedDict):

@@ -68,7 +68,7 @@ class Retriever:
         search: SearchMode,
         features: OnlineFeatures | None = None,
     ) -> None:
-        self.spec, self.index = spec, index
+        self.spec, self.index, self.signature = spec, index, index.release.signature
         self.features = features or OnlineFeatures(spec, settings)
         self.users = self.features.users
         self._overlay: tuple[frozenset[str], Bools] = (frozenset(), index.catalogue.available)
@@ -116,7 +116,7 @@ class Retriever:
         feed = self._feed(request, prepared, rows[best], scores[best], km[best])
         for item, in_reach in zip(feed["items"], near.mask[0, best].tolist(), strict=True):
             item["in_reach"] = in_reach
-        feed["unknown"] = [item for item in request.item_ids if item not in catalogue.row_of]
+        feed["unknown"] = self.unknown(request.item_ids)
         return feed
 
     def similar(self, request: SimilarRequest) -> Feed:
@@ -126,7 +126,7 @@ class Retriever:
             catalogue = replace(catalogue, hours=None)
         vectors = self.index.items.vectors
         direction = vectors[[row]] / self._lengths[row]
-        direction[:, self.index.release.signature.model.dimensions :] = 0
+        direction[:, self.signature.model.dimensions :] = 0
 
         def cosine(_: Ints, rows: Ints, km: Floats | None) -> Floats:
             return inner_products(direction, vectors, rows) / self._lengths[rows]
@@ -134,7 +134,7 @@ class Retriever:
         feeds = rank_by(
             cosine,
             catalogue,
-            encode_time_and_place(request, self.spec),
+            encode_time_and_place(request, self.signature.timezone),
             request.k,
             available=self.available(),
             excluded=(np.array([0, 1]), np.array([row])),
@@ -170,6 +170,10 @@ class Retriever:
         """For each catalogue row: it is available in the snapshot, and not closed since."""
         return self._without(self.features.closed())
 
+    def unknown(self, item_ids: Iterable[str]) -> list[str]:
+        """Those of some ids that are not in the catalogue."""
+        return [item for item in item_ids if item not in self.index.catalogue.row_of]
+
     def warm_up(self) -> None:
         """Pay now for all that the first request would otherwise pay for."""
         catalogue = self.index.catalogue
@@ -183,8 +187,8 @@ class Retriever:
 
     def _prepare(self, request: RequestContext, user_id: str, seen: bool) -> _PreparedRequest:
         index = self.index
-        requests = encode_request(request, self.spec, index.release.signature, index.catalogue)
-        trial = trial_events(request, user_id, int(requests.time[0]), self.spec)
+        requests = encode_request(request, self.spec, self.signature, index.catalogue)
+        trial = trial_events(request, user_id, int(requests.time[0]), self.spec, self.signature)
         until = requests.time if request.time else requests.time + CLOCK_SKEW
         found = self.features.user(user_id, until, index, seen, trial)
         users = UserFeatures.cold(1) if found is None else found
@@ -244,9 +248,8 @@ class Retriever:
         return np.array([catalogue.row_of[id] for id in ids if id in catalogue.row_of], np.int64)
 
     def _known_rows(self, ids: list[str]) -> Ints:
-        for item in ids:
-            if item not in self.index.catalogue.row_of:
-                raise InputError(f"The item `{item}` is not in the catalogue.")
+        if unknown := self.unknown(ids):
+            raise InputError(f"The item `{unknown[0]}` is not in the catalogue.")
         return self._rows(ids)
 
     @cached_property
@@ -255,6 +258,6 @@ class Retriever:
 
     @cached_property
     def _lengths(self) -> Floats:
-        tower = self.index.items.vectors[:, : self.index.release.signature.model.dimensions]
+        tower = self.index.items.vectors[:, : self.signature.model.dimensions]
         lengths: Floats = np.sqrt(np.einsum("ij,ij->i", tower, tower)).clip(1e-12)
         return lengths

@@ -1,6 +1,7 @@
 """The routes, over a home that the pipeline made."""
 
 import re
+import time
 import uuid
 from datetime import UTC, datetime, timedelta
 
@@ -219,3 +220,23 @@ def test_no_generated_request_breaks_the_server_or_its_description(own_home):
 
                 if operation.ok().body:
                     call()
+
+
+def test_a_write_lists_the_ids_that_the_catalogue_lacks_and_stores_them(client, newcomer):
+    event = {"user_id": newcomer["user_id"], "time": newcomer["time"]}
+    events = {"events": [event | {"item_id": item} for item in ("s008", 8, "8")]}
+    for route in ("events", "events/retract"):
+        written = post(client, route, events)
+        assert (written["accepted"], written["unknown"]) == (3, ["8"])
+    assert post(client, "items/close", {"item_ids": [8]})["unknown"] == ["8"]
+    assert "8" in client.get("/v1/items/closed").json()["item_ids"]
+    assert post(client, "items/reopen", {"item_ids": [8, "s008"]})["unknown"] == ["8"]
+
+
+def test_a_frozen_export_shows_in_the_age_of_the_newest_event(client, simulation):
+    age = float(
+        re.search(r"^twotower_newest_event_age_seconds (.*)", client.get("/metrics").text, re.M)[1]
+    )
+    assert age == pytest.approx(
+        time.time() - simulation.events["created_at"].max().timestamp(), abs=60
+    )

@@ -27,7 +27,7 @@ KEY = "a-key-for-the-tests"
 @contextmanager
 def serving(home, api_key=None):
     reloader = ReleaseReloader(
-        home.spec, replace(home.settings, api_key=api_key), "champion", "memory"
+        home.spec, home.settings.model_copy(update={"api_key": api_key}), "champion", "memory"
     )
     config = uvicorn.Config(create_app(reloader), LOOPBACK, free_port(), log_config=None)
     server = uvicorn.Server(config)

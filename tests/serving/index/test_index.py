@@ -1,14 +1,23 @@
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
+import polars as pl
 import pytest
 
 from tests.conftest import END
 from twotower_core.errors import TwotowerError
 from twotower_core.settings import Settings
-from twotower_serving.index.index import build_index, open_index, prune_indexes, snapshot_for
+from twotower_serving.index.catalogue_files import read_catalogue, write_catalogue
+from twotower_serving.index.folders import snapshot_for
+from twotower_serving.index.index import build_index, open_index, prune_indexes
 from twotower_serving.index.milvus import lite
-from twotower_serving.index.snapshots import Snapshot, current, make_current, take_snapshot
+from twotower_serving.index.snapshots import (
+    Snapshot,
+    current_as_of,
+    current_name,
+    make_current,
+    take_snapshot,
+)
 
 
 @pytest.fixture
@@ -22,7 +31,7 @@ def snapshots(market, home, count):
 
 def test_a_snapshot_reads_back_as_it_was_taken(market, home):
     taken = take_snapshot(market, home, END)
-    opened = Snapshot.open(market.spec, home, taken.name)
+    opened = Snapshot.open(market.spec, home, taken.name, market.spec.signature)
     assert take_snapshot(market, home, END).name == taken.name
     assert opened.as_of == END
     assert opened.catalogue.items.equals(market.catalogue.items)
@@ -31,17 +40,40 @@ def test_a_snapshot_reads_back_as_it_was_taken(market, home):
 
 def test_the_current_snapshot_never_moves_back(market, home):
     old, new = snapshots(market, home, 2)
-    assert current(market.spec, home) is None
-    make_current(market.spec, home, new)
-    make_current(market.spec, home, old)
-    assert current(market.spec, home).name == new.name
+    assert current_name(market.spec, home) is None
+    make_current(market.spec, home, new.name)
+    make_current(market.spec, home, old.name)
+    assert current_name(market.spec, home) == new.name
+
+
+def test_a_snapshot_taken_by_a_fast_clock_is_replaced_by_the_next_but_not_by_a_backfill(
+    market, home
+):
+    now = datetime.now(UTC)
+    for as_of in (now + timedelta(days=30), now):
+        make_current(market.spec, home, take_snapshot(market, home, as_of).name)
+    make_current(market.spec, home, take_snapshot(market, home, END, backfill=True).name)
+    assert current_as_of(market.spec, home) == now
+
+
+def test_a_catalogue_of_version_0_1_is_read_with_normalized_values(market, tmp_path):
+    write_catalogue(market, tmp_path)
+    (tmp_path / "normalized").unlink()
+    ids = ["2.0", "3", "3.0", *market.catalogue.ids[3:]]
+    items = market.catalogue.items.with_columns(
+        pl.Series("id", ids), pl.lit("4.0").alias("item.city")
+    )
+    items.write_parquet(tmp_path / "items.parquet")
+    read = read_catalogue(tmp_path)[0].items
+    assert read["id"].to_list() == ["2", *ids[1:]]
+    assert set(read["item.city"]) == {"4"}
 
 
 def test_a_damaged_snapshot_says_what_to_do(market, home):
     name = take_snapshot(market, home, END).name
     next(home.home.rglob("items.parquet")).write_bytes(b"PAR1")
     with pytest.raises(TwotowerError, match="twotower refresh"):
-        Snapshot.open(market.spec, home, name)
+        Snapshot.open(market.spec, home, name, market.spec.signature)
 
 
 @pytest.mark.slow
@@ -52,14 +84,17 @@ def test_only_a_complete_index_is_served_and_damaged_vectors_are_remade(market, 
         raise InterruptedError
 
     with lite.connect(home):
-        make_current(spec, home, old)
+        make_current(spec, home, old.name)
         with pytest.raises(InterruptedError):
             build_index(spec, home, "1", release, new, interrupt)
-        assert snapshot_for(spec, home, "1") == old.name
+        assert snapshot_for(spec, home, "1", spec.signature) == old.name
 
         built = build_index(spec, home, "1", release, new)
         assert built.stored() == len(market.catalogue)
-    assert (snapshot_for(spec, home, "1"), snapshot_for(spec, home, "10")) == (new.name, old.name)
+    assert (
+        snapshot_for(spec, home, "1", spec.signature),
+        snapshot_for(spec, home, "10", spec.signature),
+    ) == (new.name, old.name)
 
     vectors = built.items.vectors.copy()
     file = built.folder / "vectors" / "vectors.npy"
@@ -74,10 +109,10 @@ def test_pruning_spares_kept_versions_and_indexes_in_use(market, release, home):
     with lite.connect(home):
         wanted = [("1", first), ("2", second), ("3", second), ("3", third)]
         indexes = [build_index(spec, home, version, release, of) for version, of in wanted]
-        make_current(spec, home, third)
+        make_current(spec, home, third.name)
         with indexes[1].hold():
             prune_indexes(spec, home, {"3"})
         assert [index.stored() > 0 for index in indexes] == [False, True, False, True]
     assert [index.folder.exists() for index in indexes] == [False, True, False, True]
-    left = {path.parent.name for path in home.home.rglob("items.parquet")}
+    left = {path.parents[1].name for path in home.home.rglob("items.parquet")}
     assert left == {second.name, third.name}

@@ -24,18 +24,18 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def follow(own_home):
-    followers = []
+    reloaders = []
 
     def follow(search="memory", alias=CHAMPION, **settings):
         reloader = ReleaseReloader(
-            own_home.spec, replace(own_home.settings, **settings), alias, search
+            own_home.spec, own_home.settings.model_copy(update=settings), alias, search
         )
-        followers.append(reloader)
+        reloaders.append(reloader)
         reloader.poll()
         return reloader, TestClient(create_app(reloader), base_url="http://localhost")
 
     yield follow
-    for reloader in followers:
+    for reloader in reloaders:
         reloader.close()
 
 

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.conftest import END
+from tests.training.evaluation.markets import market_of
 from tests.worlds import Ask, Item, allowed, as_requests, catalogue_of, km_between, worlds
 from twotower_core.data.clock import HOUR
 from twotower_core.data.history import History
@@ -28,6 +29,7 @@ from twotower_serving.retrieval.search import MemorySearch, MilvusSearch
 
 pytestmark = pytest.mark.slow
 
+SPEC = market_of([("ann", "a", 0)]).spec
 _names = itertools.count()
 
 
@@ -40,8 +42,8 @@ def home(tmp_path_factory):
 
 def index_of(catalogue, release, home, rng):
     popularity = Popularity(rng.random((len(catalogue), COUNTS + RHYTHMS), np.float32))
-    snapshot = Snapshot(f"world_{next(_names)}", catalogue, popularity)
-    return build_index(release.spec, home, "1", release, snapshot)
+    snapshot = Snapshot(f"world_{next(_names)}", END, catalogue, popularity)
+    return build_index(SPEC, home, "1", release, snapshot)
 
 
 def check(index, searches, items, ask, k, rng):

@@ -15,6 +15,7 @@ from twotower.demo import sample_request
 from twotower_core.errors import InputError
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
+from twotower_features.materialization.embeddings import published_release
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +37,7 @@ def test_an_operator_retrains_in_airflow_and_promotes_in_mlflow(simulation, tmp_
     from twotower.pipeline.record import RunRecord
     from twotower.pipeline.runs import RECORD, runs_folder
 
-    schedule = {"features": "0 0 1 5 *", "refresh": None, "retrain": None}
+    schedule = {"features": "0 0 1 5 *", "refresh": None, "retrain": None, "publish": None}
     spec = edit_spec(simulation.write(tmp_path), schedule=schedule)
     name, family, output = simulation.spec.name, Family(), tmp_path / "output"
     ports = dict(zip(("--port", "--airflow-port", "--mlflow-port"), free_ports(3), strict=True))
@@ -99,6 +100,10 @@ def test_an_operator_retrains_in_airflow_and_promotes_in_mlflow(simulation, tmp_
         dialog.get_by_role("heading").click()
         dialog.get_by_role("button", name="Save").click()
         eventually(lambda: release() == "2", 60)
+
+        edit_spec(spec, schedule=schedule | {"publish": "* * * * *"})
+        settings = Settings.from_environment(Spec.load(spec))
+        eventually(lambda: published_release(simulation.spec, settings) == "2", 300)
         assert family.beyond_loopback() == []
     finally:
         up.send_signal(signal.SIGINT)

@@ -5,19 +5,23 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from tests.services import free_port, wait_for_port
+from twotower.pipeline.pipelines import Step
+from twotower.pipeline.runner import run_step
 from twotower_serving.registry.promotions import Promotion, Promotions
+from twotower_serving.registry.versions import Registry
 
 
-def history(*moves):
+def history(*moves, deleted=()):
     """`"2"` is a promotion of version 2, and `"-2"` a rollback to it."""
     now = datetime.now(UTC)
     return Promotions(
-        None,
+        SimpleNamespace(exists=lambda version: version not in deleted),
         [
             Promotion(time=now, version=move.lstrip("-"), by="rollback" if "-" in move else "gate")
             for move in moves
@@ -33,6 +37,71 @@ def test_each_rollback_undoes_one_more_promotion():
     assert history("1", "2", "3", "-2", "-1").previous is None
     assert history("1", "2", "-1", "3").previous == "1"
     assert history("1", "2", "2").previous == "1"
+
+
+def test_a_rollback_skips_deleted_versions():
+    assert history("1", "2", "3", deleted="2").previous == "1"
+    assert history("1", "2", "3", "-1", deleted="2").previous is None
+    assert history("1", "2", "3", "-1", "4", deleted="2").previous == "1"
+    assert history("1", "2", "1", deleted="2").previous is None
+
+
+def published(project):
+    """The versions that Feast's client says made a user's and an item's vector."""
+    from feast import FeatureStore
+
+    store = FeatureStore(repo_path=project.status().feast_repo)
+    keys = {"user_embedding": {"user_id": "u001"}, "item_embedding": {"item_id": "s001"}}
+    lookups = (store.get_online_features([f"{view}:release"], [key]) for view, key in keys.items())
+    return {each.to_dict()["release"][0] for each in lookups}
+
+
+@pytest.mark.slow
+def test_published_vectors_follow_every_move_of_the_alias(shop):
+    project = shop.project
+    shop.run()
+    assert published(project) == {"2"}
+    project.rollback()
+    assert published(project) == {"1"}
+    project.promote("2")
+    assert published(project) == {"2"}
+
+    project.registry.point("champion", "1")  # As MLflow's UI does.
+    for attempt, done in enumerate(("vectors in Feast", "nothing: the vectors are those of")):
+        assert done in run_step(shop.path, "publish", str(attempt), Step.publish, cutoff=None)[0]
+        assert published(project) == {"1"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("alias_moved", [False, True])
+def test_a_killed_rollback_is_finished_by_running_it_again(shop, monkeypatch, alias_moved):
+    project = shop.project
+    shop.run()
+    shop.run()
+
+    def point_and_die(registry, alias, version, point=Registry.point):
+        if alias_moved:
+            point(registry, alias, version)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Registry, "point", point_and_die)
+        project.rollback()
+    assert project.status().held == alias_moved
+    assert project.rollback() == "2"
+    assert published(project) == {"2"}
+    assert [move.by for move in project.status().promotions] == ["gate"] * 3 + ["rollback"]
+    assert project.rollback() == "1"
+
+
+@pytest.mark.slow
+def test_deleting_the_previous_champion_breaks_neither_runs_nor_rollback(shop):
+    project = shop.project
+    shop.run()
+    shop.run()
+    project.registry._client.delete_model_version(project.spec.name, "2")
+    project.refresh()
+    assert project.rollback() == shop.feed()["release"] == "1"
 
 
 def test_a_rollback_holds_until_the_next_promotion():

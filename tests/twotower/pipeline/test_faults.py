@@ -1,7 +1,6 @@
 """Whatever happens to a run, what is live keeps answering, and the next run succeeds."""
 
 import itertools
-import multiprocessing
 import os
 import resource
 import signal
@@ -10,22 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.twotower.forking import in_a_process
 from twotower import Project, TwotowerError
 from twotower.pipeline.pipelines import PIPELINES, Step
 from twotower.pipeline.runner import run_step
 from twotower_serving.index.milvus import lite
 
 pytestmark = pytest.mark.slow
-
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["torch", "mlflow.pyfunc", "pymilvus", "great_expectations"])
-
-
-def in_a_process(function, *arguments):
-    process = PROCESSES.Process(target=function, args=arguments)
-    process.start()
-    process.join()
-    return process.exitcode
 
 
 def die_in_step(spec, step, at_rename):

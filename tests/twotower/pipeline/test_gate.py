@@ -17,8 +17,8 @@ def outcomes(recall, seed, **by_area):
     return pl.DataFrame({"user": users, "area": AREA, "recall@10": hits, "recall@100": hits})
 
 
-def against_champion(challenger, champion, reorder):
-    findings = GateComparison(Gate(), challenger, reorder).against_champion(champion)
+def against_champion(challenger, champion, rule):
+    findings = GateComparison(Gate(), challenger, {"item-kNN": rule}).against_champion(champion)
     return {finding.name: finding for finding in findings}
 
 
@@ -53,24 +53,35 @@ def test_a_tiny_area_is_not_judged_alone():
 
 def test_losing_to_the_rule_counts_only_where_the_champion_beats_it():
     challenger, rule = outcomes(0.5, 1), outcomes(0.6, 3)
-    assert against_champion(challenger, outcomes(0.7, 2), rule)["reorder rule"].passed is False
-    assert against_champion(challenger, outcomes(0.45, 2), rule)["reorder rule"].passed is True
+    assert against_champion(challenger, outcomes(0.7, 2), rule)["rules"].passed is False
+    assert against_champion(challenger, outcomes(0.45, 2), rule)["rules"].passed is True
 
 
-def test_with_no_comparison_the_bar_is_the_rule_or_the_champions_old_gap():
-    comparison = GateComparison(Gate(), outcomes(0.5, 1), outcomes(0.6, 2))
-    assert comparison.against_rule({"recall@10": 0.05, "recall@100": 0.05}).passed is False
-    assert comparison.against_rule({"recall@10": -0.02, "recall@100": -0.02}).passed is False
-    assert comparison.against_rule({"recall@10": -0.12, "recall@100": -0.12}).passed is None
+def test_many_areas_do_not_blunt_the_overall_test():
+    champion = outcomes(0.6, 1).with_columns(area=pl.int_range(pl.len()) % 11)
+    position = pl.int_range(pl.len())
+    lost, won = position < 56, position.is_between(100, 125)
+    recall = pl.when(lost).then(0.0).when(won).then(1.0).otherwise("recall@10")
+    champion = champion.with_columns(
+        pl.when(lost).then(1.0).when(won).then(0.0).otherwise("recall@10").alias("recall@10")
+    )
+    champion = champion.with_columns(user=position)
+    finding = against_champion(
+        champion.with_columns(recall.alias("recall@10")),
+        champion,
+        outcomes(0, 0).with_columns(champion["area"]),
+    )["champion"]
+    assert finding.detail.startswith("recall@10 overall is")
 
 
-def test_a_first_model_passes_but_is_told_that_the_rule_beat_it():
-    finding = GateComparison(Gate(), outcomes(0.3, 1), outcomes(0.6, 2)).against_rule(None)
+def test_a_first_model_passes_but_is_told_which_rule_beat_it():
+    rules = {"reorder": outcomes(0, 2), "item-kNN": outcomes(0.6, 2)}
+    finding = GateComparison(Gate(), outcomes(0.3, 1), rules).against_rules()
     assert finding.passed is None
-    assert finding.detail.startswith("The reorder rule beat this model.")
+    assert finding.detail.startswith("A rule beat this model. item-kNN: recall@10 overall is")
 
 
 def test_fine_tuning_that_breaks_the_model_is_caught():
-    comparison = GateComparison(Gate(), outcomes(0.6, 1), outcomes(0.4, 2))
+    comparison = GateComparison(Gate(), outcomes(0.6, 1), {})
     assert comparison.after_fine_tuning(outcomes(0.7, 3)).passed is True
     assert comparison.after_fine_tuning(outcomes(0.1, 3)).passed is False

@@ -31,10 +31,12 @@ def test_a_challenger_is_compared_only_on_sessions_that_are_new_to_the_champion(
     assert project.registry.aliases() == {"champion": "2", "challenger": "2"}
     assert shop.feed()["release"] == "2"
 
-    again = shop.run()
-    assert not again.compared
-    assert "not compared" in again.verdict.findings[0].detail
-    assert again.evaluation.since < record.data.last_event - timedelta(days=12)
+    again = shop.run()  # No session is new to version 2, so its twin stands in.
+    assert again.compared
+    assert again.split == record.split
+    assert again.evaluation.mean("champion", "recall@10") == record.evaluation.mean(
+        "challenger", "recall@10"
+    )
 
 
 def test_a_refusal_keeps_the_champion_and_explains_itself(shop, cli, monkeypatch):
@@ -136,10 +138,28 @@ def test_a_copied_home_keeps_its_artifacts_to_itself(shop):
     assert project.report().read_text().startswith("<!")
 
 
-def test_a_features_kind_can_change(shop):
-    items = shop.project.spec.items.model_dump(mode="json", exclude_defaults=True)
-    shop.configure(items=items | {"features": items["features"] | {"price": "category"}})
-    shop.project.refresh()
+def test_a_worse_setting_is_refused_even_with_no_new_session(shop):
+    shop.run()
+    shop.configure(model={"history": 1, "dimensions": 2})
+    with pytest.raises(RefusedError, match="champion: recall@10 overall"):
+        shop.run()
+
+
+def test_with_too_few_sessions_to_compare_on_a_model_waits_for_a_person(shop):
+    shop.configure(gate={"min_sessions": 5000})
+    verdict = shop.run().verdict
+    assert verdict.outcome == "await approval"
+    assert "`gate.min_sessions` is 5,000" in verdict.findings[0].detail
+    assert shop.feed()["release"] == "1"
+
+
+def test_a_model_trained_through_an_earlier_date_waits_for_a_person(shop):
+    shop.export(
+        "events", shop.table("events").filter(pl.col("created_at") < EARLY - timedelta(days=1))
+    )
+    verdict = shop.run(accept_changes=True).verdict
+    assert verdict.outcome == "await approval"
+    assert "version 1 has learned from events up to" in verdict.findings[0].detail
     assert shop.feed()["release"] == "1"
 
 

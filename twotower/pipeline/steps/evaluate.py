@@ -1,6 +1,7 @@
 """Score the challenger on sessions that neither it nor the champion has learned from."""
 
-from twotower.pipeline.champion import working_champion
+from twotower.pipeline.champion import rival
+from twotower.pipeline.gate.comparison import FLOORS
 from twotower.pipeline.results import Evaluated, Trained
 from twotower.pipeline.runs import Run
 from twotower_core.data.clock import to_micros
@@ -13,12 +14,14 @@ from twotower_training.evaluation.results import REORDER
 @one_thread()
 def evaluate(run: Run, trained: Trained) -> Evaluated:
     split, releases = to_micros(trained.split), {CHALLENGER: run.model.scored}
-    if trained.compared and (champion := working_champion(run, trained.champion)):
-        releases[CHAMPION] = champion
-    scored = scoring.evaluate(run.market, split, releases, run.progress)
+    own_markets = {}
+    if trained.champion and trained.compared:
+        releases[CHAMPION] = rival(run, trained.champion, split)
+        own_markets[CHAMPION] = run.market_under(releases[CHAMPION].signature) or run.market
+    scored = scoring.evaluate(run.market, split, releases, run.progress, own_markets=own_markets)
     evaluation = scored.summary
 
-    outcomes = {name: scored.outcomes[name] for name in (*releases, REORDER)}
+    outcomes = {name: scored.outcomes[name] for name in (*releases, *FLOORS)}
     outcomes["final"] = scoring.outcomes_of(run.market, split, run.model.final)
     for name, frame in outcomes.items():
         frame.write_parquet(run.outcomes_file(name))

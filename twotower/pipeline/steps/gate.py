@@ -1,70 +1,64 @@
 """The gate: gather the evidence on a challenger, and give the verdict."""
 
-import json
-
 import numpy as np
 import polars as pl
 
-from twotower.pipeline.gate.comparison import GateComparison
+from twotower.pipeline.gate.comparison import FLOORS, GateComparison
 from twotower.pipeline.gate.verdict import GateCheck, Outcome, Verdict
 from twotower.pipeline.results import (
     Indexed,
     Judged,
     Registered,
+    Trained,
 )
 from twotower.pipeline.runs import Run
 from twotower_core.errors import TwotowerError
 from twotower_core.runtime.threads import one_thread
+from twotower_features.lookup.users import UserStore
 from twotower_serving.index.index import Index
 from twotower_serving.registry.promotions import promotions
 from twotower_serving.registry.versions import CHALLENGER, CHAMPION
 from twotower_serving.retrieval.requests import RecommendRequest
 from twotower_serving.retrieval.retriever import Retriever
-from twotower_training.evaluation.results import REORDER
 
-_LEADS_TAG = "lead_over_reorder_rule"
 _SAMPLE_REQUESTS = 20
 _SAMPLE_K = 50
 _SCORE_TOLERANCE = 0.01
 
 
 @one_thread()
-def gate(run: Run, registered: Registered, indexed: Indexed) -> Judged:
-    comparison = GateComparison(run.spec.gate, _outcomes(run, CHALLENGER), _outcomes(run, REORDER))
+def gate(run: Run, trained: Trained, registered: Registered, indexed: Indexed) -> Judged:
+    def outcomes(method: str) -> pl.DataFrame:
+        return pl.read_parquet(run.outcomes_file(method), glob=False)
+
+    rules = {name: outcomes(name) for name in FLOORS}
+    comparison = GateComparison(run.spec.gate, outcomes(CHALLENGER), rules)
+    checks = (
+        comparison.against_champion(outcomes(CHAMPION))
+        if trained.compared
+        else [comparison.against_rules()]
+    )
     index = run.index(registered.version, indexed.snapshot)
-    findings = [
-        *_quality(run, comparison),
-        comparison.after_fine_tuning(_outcomes(run, "final")),
-        _completeness(index),
-        _agreement(run, index),
-    ]
-    outcome, headline = _decide(run, all(each.passed is not False for each in findings))
-    verdict = Verdict(outcome=outcome, headline=headline, findings=findings)
-    run.registry.describe(
-        registered.version,
-        "\n".join([headline, "", *(f"- **{each.name}**: {each.detail}" for each in findings)]),
-        {"gate": outcome, _LEADS_TAG: json.dumps(comparison.leads())},
+    checks += [comparison.after_fine_tuning(outcomes("final")), _completeness(index)]
+
+    doubt = trained.doubt
+    if run.record.cutoff and not UserStore(run.spec, run.settings).serves(run.spec.signature):
+        doubt = doubt or "It is a backfill under a signature whose features are not online."
+    else:
+        checks.append(_agreement(run, index))
+    if doubt:
+        checks.insert(0, GateCheck(name="proof", passed=None, detail=doubt))
+
+    sound = all(each.passed is not False for each in checks)
+    outcome, headline = _decide(run, trained, registered.version, sound=sound, proven=not doubt)
+    description = "\n".join(
+        [headline, "", *(f"- **{each.name}**: {each.detail}" for each in checks)]
     )
-    notes = (each.detail for each in findings if each.passed is None)
-    return Judged(summary="\n".join([headline, *notes]), verdict=verdict)
-
-
-def _outcomes(run: Run, method: str) -> pl.DataFrame:
-    return pl.read_parquet(run.outcomes_file(method), glob=False)
-
-
-def _quality(run: Run, comparison: GateComparison) -> list[GateCheck]:
-    champion = run.record.champion
-    if champion is None:
-        return [comparison.against_rule(None)]
-    if run.record.compared:
-        return comparison.against_champion(_outcomes(run, CHAMPION))
-    detail = (
-        f"It was not compared with version {champion}, which needs "
-        f"{run.spec.gate.min_sessions:,} sessions that the champion has not learned from."
+    run.registry.describe(registered.version, description, {"gate": outcome})
+    return Judged(
+        summary="\n".join([headline, *(each.detail for each in checks if each.passed is None)]),
+        verdict=Verdict(outcome=outcome, headline=headline, findings=checks),
     )
-    leads = json.loads(run.registry.version(champion).tags.get(_LEADS_TAG, "{}"))
-    return [GateCheck(name="champion", passed=None, detail=detail), comparison.against_rule(leads)]
 
 
 def _completeness(index: Index) -> GateCheck:
@@ -100,15 +94,20 @@ def _agreement(run: Run, index: Index) -> GateCheck:
     return GateCheck(name="serving", passed=agree, detail=detail)
 
 
-def _decide(run: Run, sound: bool) -> tuple[Outcome, str]:
-    record = run.record
-    challenger = f"Version {record.version}"
-    stays = f"Version {record.champion} stays live." if record.champion else "Nothing is live yet."
-    if run.is_behind_champion:
+def _decide(
+    run: Run, trained: Trained, version: str, *, sound: bool, proven: bool
+) -> tuple[Outcome, str]:
+    challenger = f"Version {version}"
+    stays = (
+        f"Version {trained.champion} stays live." if trained.champion else "Nothing is live yet."
+    )
+    if trained.superseded:
         return "backfill", f"{challenger} is a backfill, no newer than the champion. {stays}"
     if not sound:
         return "refuse", f"{challenger} was refused. {stays}"
     waits = f"{stays} Release it with `twotower promote`."
+    if not proven:
+        return "await approval", f"{challenger} is unproven and awaits approval. {waits}"
     with promotions(run.registry) as history:
         if history.held:
             return "held", f"{challenger} passed, but a rollback holds promotion. {waits}"

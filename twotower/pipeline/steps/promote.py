@@ -3,7 +3,7 @@
 from twotower.pipeline.results import Indexed, Judged, Registered, StepResult, Trained
 from twotower.pipeline.runs import Run
 from twotower_core.errors import RefusedError
-from twotower_serving.index.snapshots import Snapshot, make_current
+from twotower_serving.index.snapshots import make_current
 from twotower_serving.registry.promotions import promotions
 from twotower_serving.registry.versions import CHAMPION
 
@@ -23,5 +23,6 @@ def promote(
                     "not compared with it. Run again, or promote it yourself."
                 )
             history.move(version, "gate")
-    make_current(run.spec, run.settings, Snapshot.open(run.spec, run.settings, indexed.snapshot))
+        history.finish(version)
+    make_current(run.spec, run.settings, indexed.snapshot)
     return StepResult(summary=f"version {version} is `{CHAMPION}`")

@@ -11,7 +11,7 @@ from twotower.pipeline.results import (
 from twotower.pipeline.runs import Run
 from twotower_core.runtime.files import remove
 from twotower_core.runtime.threads import one_thread
-from twotower_serving.index.snapshots import write_content
+from twotower_serving.index.catalogue_files import write_catalogue
 from twotower_serving.mlflow_packaging import save_model
 from twotower_serving.registry.versions import CHALLENGER
 
@@ -21,7 +21,7 @@ def register(run: Run, trained: Trained, evaluated: Evaluated) -> Registered:
     market, spec, release = run.market, run.spec, run.model.final
     folder = run.work / "model"
     remove(folder)
-    popularity = write_content(market, folder / "catalogue")
+    popularity = write_catalogue(market, folder / "catalogue")
     if champion := working_champion(run, trained.champion):
         release = release.aligned_to(champion, market, popularity)
     release.save(folder / "release")
@@ -36,7 +36,7 @@ def register(run: Run, trained: Trained, evaluated: Evaluated) -> Registered:
     settings = spec.model.model_dump() | spec.training.model_dump() | {"split": trained.split}
     run.registry.log(version.run_id, settings, list(_metrics(trained, evaluated)))
     summary = f"version {version.number} in MLflow"
-    if not run.is_behind_champion:
+    if not trained.superseded:
         run.registry.point(CHALLENGER, version.number)
         summary += f", as `{CHALLENGER}`"
     return Registered(

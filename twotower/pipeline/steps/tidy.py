@@ -3,11 +3,10 @@
 import time
 
 from twotower.pipeline.results import Indexed, Registered, StepResult
-from twotower.pipeline.runs import RECORD, WORK, Run, runs_folder
+from twotower.pipeline.runs import WORK, Run, runs_folder
 from twotower_core.runtime.files import DRAFT_PREFIX, remove, write_text
 from twotower_features.materialization.pruning import prune
 
-RUNS_KEPT = 10  # Of each pipeline. Every report stays in MLflow.
 ABANDONED_AFTER_SECONDS = 2 * 24 * 3600
 
 
@@ -16,7 +15,7 @@ def tidy(run: Run) -> StepResult:
     if run.record.pipeline != "features":
         _prune_releases(run)
     prune(run.spec, run.settings)
-    _prune_runs(run)
+    _prune_leftovers(run)
     return StepResult(summary=f"{reported}old files pruned")
 
 
@@ -37,18 +36,13 @@ def _prune_releases(run: Run) -> None:
 
     with promotions(run.registry) as history:
         just_replaced = [move.version for move in history.history[-2:]]
-        keep = {*run.registry.aliases().values(), *just_replaced}
-        if previous := history.previous:
-            keep.add(previous)
+        keep = {*history.kept_versions, *just_replaced, *filter(None, [run.record.prepares])}
         prune_indexes(run.spec, run.settings, keep)
         run.registry.prune_copies(keep)
 
 
-def _prune_runs(run: Run) -> None:
+def _prune_leftovers(run: Run) -> None:
     runs = runs_folder(run.spec, run.settings)
-    records = runs.glob(f"{run.record.pipeline}-*/{RECORD}")
-    for record in sorted(records, key=lambda record: record.stat().st_mtime)[:-RUNS_KEPT]:
-        remove(record.parent)
     leftovers = [*runs.glob(f"*/{WORK}"), *run.settings.home.rglob(f"{DRAFT_PREFIX}*")]
     for path in leftovers:
         if path.exists() and time.time() - path.stat().st_mtime > ABANDONED_AFTER_SECONDS:

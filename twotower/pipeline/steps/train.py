@@ -1,24 +1,25 @@
 """Train a challenger."""
 
-from twotower.pipeline.champion import working_champion
+from twotower.pipeline.champion import Contest, plan_contest, working_champion
 from twotower.pipeline.results import Trained
 from twotower.pipeline.runs import Run
 from twotower_core.data.clock import to_datetime, to_micros
 from twotower_core.runtime.files import remove
 from twotower_serving.registry.versions import CHAMPION
 from twotower_training import loop
-from twotower_training.evaluation.splitting import default_split, held_out
+from twotower_training.evaluation.splitting import default_split
 from twotower_training.examples import prepare
 
 
 def train(run: Run) -> Trained:
     market, version = run.market, run.registry.resolve(CHAMPION)
     champion = working_champion(run, version)
-    split, compared = default_split(market), False
-    if champion:
-        unseen = max(split, to_micros(champion.trained_through))
-        compared = len(held_out(market, unseen)) >= run.spec.gate.min_sessions
-        split = unseen if compared else split
+    contest = (
+        plan_contest(run, version, champion)
+        if version and champion
+        else Contest(default_split(market))
+    )
+    split = contest.split
 
     # A champion that has learned from the held-out window would carry it into the challenger.
     may_continue = champion and to_micros(champion.trained_through) <= split
@@ -40,7 +41,15 @@ def train(run: Run) -> Trained:
     return Trained(
         summary=f"{run.model.final.parameters:,} parameters {where}{start}",
         champion=version,
-        compared=compared,
+        compared=contest.compared,
+        doubt=contest.doubt,
+        superseded=_is_superseded(run, version),
         split=to_datetime(split),
         training=run.model.record,
     )
+
+
+def _is_superseded(run: Run, champion: str | None) -> bool:
+    if not (run.record.cutoff and champion):
+        return False
+    return run.registry.version(champion).trained_through >= to_datetime(run.market.end)

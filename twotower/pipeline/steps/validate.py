@@ -1,23 +1,73 @@
-"""Read the user's tables, and stop the run if they look broken."""
+"""Read the user's tables, for the spec and for each kept release, and stop if they look broken."""
 
+from twotower.pipeline.readings import read_under
 from twotower.pipeline.results import Validated
 from twotower.pipeline.runs import Run
 from twotower_core.data.market import Market
+from twotower_core.errors import InputError
+from twotower_core.spec import Spec
 from twotower_features.export import accept_export, read_export, set_aside_file, validate_export
+from twotower_features.ingest.reader import IngestResult
+from twotower_features.validation.checks import Validation
+from twotower_serving.index.folders import is_served
+from twotower_serving.registry.versions import CHAMPION
 from twotower_training.evaluation.splitting import default_split
 
 
 def validate(run: Run) -> Validated:
     spec, settings, record = run.spec, run.settings, run.record
     export = read_export(spec, settings, run.frames, record.cutoff)
-    validation = validate_export(
-        spec, settings, export, cutoff=record.cutoff, accept_changes=record.accept_changes
-    )
-    run.market = Market(spec, export.dataset)
+    validation = _validated(run, spec, export)
+    market = Market(spec, export.dataset)
     if record.pipeline == "retrain":
-        default_split(run.market)  # Too little data stops the run before any feature changes.
-    export.dataset.save(run.work / "dataset")
-    if not record.cutoff:
-        accept_export(spec, settings, validation)
-    summary = export.summary.describe(set_aside_file(spec, settings))
-    return Validated(summary=summary, data=export.summary, validation=validation)
+        default_split(market)  # Too little data stops the run before any feature changes.
+
+    readings, lapsed, warnings = {spec.signature.tables_key: (market, validation)}, [], []
+    for version, signature in run.kept_signatures().items():
+        if signature.tables_key not in readings:
+            try:
+                own = read_under(signature, spec, settings, run.frames, record.cutoff)
+                own_market = Market(spec.under(signature), own.dataset)
+                readings[signature.tables_key] = own_market, _validated(run, own_market.spec, own)
+            except InputError as error:
+                in_service = _is_in_service(run, version)
+                warnings.append(_without_data(run, version, error, in_service))
+                lapsed += [] if in_service else [version]
+
+    for reading, passed in reversed(readings.values()):
+        run.keep(reading)
+        if not record.cutoff:
+            accept_export(reading.spec, settings, passed)
+    data = export.summary.model_copy(update={"warnings": export.summary.warnings + warnings})
+    summary = data.describe(set_aside_file(spec, settings))
+    return Validated(summary=summary, data=data, validation=validation, lapsed=lapsed)
+
+
+def _validated(run: Run, spec: Spec, export: IngestResult) -> Validation:
+    record = run.record
+    return validate_export(
+        spec, run.settings, export, cutoff=record.cutoff, accept_changes=record.accept_changes
+    )
+
+
+def _is_in_service(run: Run, version: str) -> bool:
+    return version == run.registry.resolve(CHAMPION) or is_served(run.spec, run.settings, version)
+
+
+def _without_data(run: Run, version: str, cause: InputError, in_service: bool) -> str:
+    """The warning about a release that gets no new data, or the error if the run must stop.
+
+    A run that may lead to its replacement goes on, and leaves its features as they are.
+    """
+    record = run.record
+    problem = f"The tables cannot be read as version {version} was trained to read them. {cause}"
+    if version == record.prepares:
+        raise InputError(f"{problem}\nIt cannot be served until they can.")
+    if not in_service:
+        return f"{problem} It cannot be served until they can."
+    if record.pipeline == "retrain" or record.prepares:
+        return f"{problem} It goes on serving with the features that it has."
+    raise InputError(
+        f"{problem}\nIt is being served, so nothing was changed. Put back what it reads, or "
+        "train a model under the new spec with `twotower run` and promote that."
+    )

@@ -1,0 +1,15 @@
+"""Running a function in a process of its own, which starts with the libraries imported."""
+
+import multiprocessing
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    ["torch", "mlflow.pyfunc", "pymilvus", "great_expectations", "feast"]
+)
+
+
+def in_a_process(function, *arguments):
+    process = PROCESSES.Process(target=function, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode

@@ -1,0 +1,134 @@
+"""An edit to the signature changes no live answer until a model trained under it is promoted."""
+
+import shutil
+from contextlib import suppress
+from datetime import timedelta
+
+import polars as pl
+import pytest
+
+from tests.conftest import END
+from tests.twotower.conftest import Shop
+from twotower import InputError, RecommendRequest, RefusedError
+
+pytestmark = pytest.mark.slow
+
+
+def kinds(**weights):
+    return {"column": "action", "weights": weights}
+
+
+def edit_everything(shop):
+    shop.configure(model={"history": 1}, timezone="Asia/Muscat")
+    shop.edit("events", kind=kinds(ORDER=1, Click=0.9), features={}, query=None)
+    shop.edit("items", features={"price": "category"})
+    shop.edit("users", features={"household": "category", "plan": "text"})
+
+
+def feeds(shop, alias="champion"):
+    """Many users' ids and scores on the evening after the log ends."""
+    last = (
+        shop.table("events")
+        .sort("created_at")
+        .unique("customer_id", keep="last")
+        .sort("customer_id")
+    )
+    asked = {
+        "time": (END + timedelta(hours=23)).replace(tzinfo=None),
+        "context": {"platform": "ios"},
+    }
+    with shop.project.open(alias, "memory") as live:
+        answers = [
+            live.recommend(
+                RecommendRequest(user_id=user, lat=lat, lon=lon, only_new=only_new, **asked)
+            )
+            for user, lat, lon in last.select("customer_id", "lat", "lon").head(40).rows()
+            for only_new in (False, True)
+        ]
+    assert not any(answer["degraded"] for answer in answers)
+    return [[(item["id"], round(item["score"], 4)) for item in each["items"]] for each in answers]
+
+
+@pytest.fixture(scope="module")
+def stale_and_fresh(early_shop, tmp_path_factory):
+    """Version 1's feeds under its own spec, before and after it takes in the newest export."""
+    folder = shutil.copytree(early_shop.path.parent, tmp_path_factory.mktemp("unedited") / "shop")
+    shop = Shop(folder / early_shop.path.name)
+    stale = feeds(shop)
+    shop.project.refresh()
+    assert feeds(shop) != stale
+    return stale, feeds(shop)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda shop: shop.configure(model={"history": 1}),
+        lambda shop: shop.edit("events", kind=kinds(order=1)),
+        lambda shop: shop.edit("events", kind=None, location=None),
+        edit_everything,
+    ],
+    ids=["history", "a kind", "kinds and places", "everything"],
+)
+def test_a_refresh_keeps_the_champion_fresh_under_its_own_signature(shop, stale_and_fresh, edit):
+    edit(shop)
+    shop.project.refresh()
+    assert feeds(shop) == stale_and_fresh[1]
+
+
+def test_a_challenger_a_rollback_and_an_old_version_each_get_their_own_data(shop, stale_and_fresh):
+    project, (_, fresh) = shop.project, stale_and_fresh
+    project.refresh()
+    original = shop.path.read_text()
+    edit_everything(shop)
+    shop.configure(gate={"approval": "manual", "min_sessions": 100})
+    with suppress(RefusedError):
+        shop.run()
+    assert "champion" in shop.project.report().read_text()
+    assert feeds(shop) == fresh
+    second = feeds(shop, "challenger")
+    assert second != fresh
+
+    edited = shop.path.read_text()
+    shop.path.write_text(original)
+    shop.project.refresh()
+    assert (feeds(shop), feeds(shop, "challenger")) == (fresh, second)
+
+    shop.path.write_text(edited)
+    shop.project.promote()
+    shop.project.refresh()
+    assert feeds(shop) == second
+    assert shop.project.rollback() == "1"
+    assert feeds(shop) == fresh
+
+    shop.project.promote("2")
+    shop.configure(gate={"min_sessions": 100})
+    assert shop.run().verdict.outcome == "promote"  # Version 1 is no longer kept.
+    shop.project.refresh()
+    assert shop.project.promote("1") == "1"
+    assert feeds(shop) == fresh
+
+
+@pytest.mark.parametrize("gone", ["a column", "a kind"])
+def test_without_the_champions_inputs_a_refresh_stops_and_a_retrain_waits(
+    shop, stale_and_fresh, gone
+):
+    if gone == "a column":
+        shop.export("users", shop.table("users").drop("plan"))
+        shop.edit("users", features={"diet": "category"})
+    else:
+        shop.export(
+            "events", shop.table("events").with_columns(pl.col("action").replace("click", "view"))
+        )
+        shop.edit("events", kind=kinds(view=0.2, order=1))
+
+    with pytest.raises(InputError, match=r"as version 1 was trained to read them.*`(plan|click)`"):
+        shop.project.refresh(accept_changes=True)
+    assert shop.run().verdict.outcome == "await approval"
+    assert feeds(shop) == stale_and_fresh[0]
+
+    shop.project.promote()
+    assert "version 1" in shop.project.refresh().record.data.warnings[-1]
+    with pytest.raises(InputError, match="It cannot be served"):
+        shop.project.rollback()
+    assert shop.feed()["release"] == "2"
