@@ -74,6 +74,16 @@ def test_many_areas_do_not_blunt_the_overall_test():
     assert finding.detail.startswith("recall@10 overall is")
 
 
+def test_a_sure_loss_no_larger_than_another_seeds_is_tolerated():
+    champion, rule = outcomes(0.6, 1), outcomes(0, 0)
+
+    def losing(share):
+        return champion.with_columns(pl.col("recall@10") * (1 - share))
+
+    assert against_champion(losing(0.01), champion, rule)["champion"].passed
+    assert not against_champion(losing(0.02), champion, rule)["champion"].passed
+
+
 def test_a_first_model_passes_but_is_told_which_rule_beat_it():
     rules = {"reorder": outcomes(0, 2), "item-kNN": outcomes(0.6, 2)}
     finding = GateComparison(Gate(), outcomes(0.3, 1), rules).against_rules()

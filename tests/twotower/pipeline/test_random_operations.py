@@ -11,6 +11,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -81,6 +82,17 @@ def die_during(path, operation, at_rename):
     sys.addaudithook(watch)
     with suppress(InputError, RefusedError):
         operate(path, operation)
+
+
+def search_for(users, home):
+    """Fail if any file holds one of the ids, as bytes, inside Parquet or cut into words."""
+    for file in filter(Path.is_file, home.rglob("*")) if users else ():
+        content = file.read_bytes()
+        if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
+            content += repr(pl.read_parquet(file, glob=False).rows()).encode()
+        for user in users:
+            assert user.encode() not in content, file
+            assert f"'{user.rpartition('-')[2]}'".encode() not in content, file
 
 
 class Operator:
@@ -234,15 +246,8 @@ class Operator:
             )
 
     def check_erasures(self):
-        for file in self.project.settings.home.rglob("*"):
-            if file.is_file():
-                content = file.read_bytes()
-                if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
-                    content += repr(pl.read_parquet(file, glob=False).rows()).encode()
-                for user in self.erased:  # Without its first words, as a vocabulary would cut it.
-                    assert user.encode() not in content, file
-                    if file.name == "vocabulary.parquet":
-                        assert f"'{user.rpartition('-')[2]}'".encode() not in content, file
+        # Closing a SQLite file here would drop the locks of this process's own connections.
+        assert in_a_process(search_for, self.erased, self.project.settings.home) == 0
 
     def _tables(self):
         return Tables(next(self.clock), self.events, self.items, self.erased)

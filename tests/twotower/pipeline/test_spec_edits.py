@@ -20,7 +20,7 @@ def kinds(**weights):
 
 def edit_everything(shop):
     shop.configure(model={"history": 1}, timezone="Asia/Muscat")
-    shop.edit("events", kind=kinds(ORDER=1, Click=0.9), features={}, query=None)
+    shop.edit("events", kind=kinds(ORDER=1, Click=0.9), features={"platform": "text"}, query=None)
     shop.edit("items", features={"price": "category"})
     shop.edit("users", features={"household": "category", "plan": "text"})
 
@@ -50,14 +50,14 @@ def feeds(shop, alias="champion"):
 
 
 @pytest.fixture(scope="module")
-def stale_and_fresh(early_shop, tmp_path_factory):
-    """Version 1's feeds under its own spec, before and after it takes in the newest export."""
+def fresh(early_shop, tmp_path_factory):
+    """Version 1's feeds under its own spec, once it has taken in the newest export."""
     folder = shutil.copytree(early_shop.path.parent, tmp_path_factory.mktemp("unedited") / "shop")
     shop = Shop(folder / early_shop.path.name)
     stale = feeds(shop)
     shop.project.refresh()
     assert feeds(shop) != stale
-    return stale, feeds(shop)
+    return feeds(shop)
 
 
 @pytest.mark.parametrize(
@@ -70,15 +70,14 @@ def stale_and_fresh(early_shop, tmp_path_factory):
     ],
     ids=["history", "a kind", "kinds and places", "everything"],
 )
-def test_a_refresh_keeps_the_champion_fresh_under_its_own_signature(shop, stale_and_fresh, edit):
+def test_a_refresh_keeps_the_champion_fresh_under_its_own_signature(shop, fresh, edit):
     edit(shop)
     shop.project.refresh()
-    assert feeds(shop) == stale_and_fresh[1]
+    assert feeds(shop) == fresh
 
 
-def test_a_challenger_a_rollback_and_an_old_version_each_get_their_own_data(shop, stale_and_fresh):
-    project, (_, fresh) = shop.project, stale_and_fresh
-    project.refresh()
+def test_a_challenger_a_rollback_and_an_old_version_each_get_their_own_data(shop, fresh):
+    shop.project.refresh()
     original = shop.path.read_text()
     edit_everything(shop)
     shop.configure(gate={"approval": "manual", "min_sessions": 100})
@@ -110,9 +109,8 @@ def test_a_challenger_a_rollback_and_an_old_version_each_get_their_own_data(shop
 
 
 @pytest.mark.parametrize("gone", ["a column", "a kind"])
-def test_without_the_champions_inputs_a_refresh_stops_and_a_retrain_waits(
-    shop, stale_and_fresh, gone
-):
+def test_without_the_champions_inputs_a_refresh_stops_and_a_retrain_waits(shop, fresh, gone):
+    shop.project.refresh()
     if gone == "a column":
         shop.export("users", shop.table("users").drop("plan"))
         shop.edit("users", features={"diet": "category"})
@@ -125,7 +123,7 @@ def test_without_the_champions_inputs_a_refresh_stops_and_a_retrain_waits(
     with pytest.raises(InputError, match=r"as version 1 was trained to read them.*`(plan|click)`"):
         shop.project.refresh(accept_changes=True)
     assert shop.run().verdict.outcome == "await approval"
-    assert feeds(shop) == stale_and_fresh[0]
+    assert feeds(shop) == fresh
 
     shop.project.promote()
     assert "version 1" in shop.project.refresh().record.data.warnings[-1]

@@ -13,17 +13,21 @@ from twotower_training.evaluation.results import ITEM_KNN, POPULAR, REORDER
 METRICS = ("recall@10", "recall@100")
 FLOORS = (REORDER, ITEM_KNN, POPULAR)  # Where people seldom repeat, the first is no floor.
 
+# Another seed moves recall by about these shares of itself, which a large window finds significant.
+TOLERANCE, AREA_TOLERANCE = 0.015, 0.05
+
 
 @dataclass(frozen=True)
 class _Scope:
-    """Some of the sessions, and the share of the gate's risk of a false refusal spent on them."""
+    """Some of the sessions, and how strictly they are judged."""
 
     name: str
     rows: pl.Expr
-    risk: float
+    risk: float  # Their share of the gate's risk of a false refusal.
+    tolerance: float
 
 
-_OVERALL = _Scope("overall", pl.lit(True), 1)
+_OVERALL = _Scope("overall", pl.lit(True), 1, TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -95,16 +99,18 @@ class GateComparison:
         return [
             replace(_OVERALL, risk=0.5 if len(areas) else 1),
             *(
-                _Scope(f"in {area}", pl.col("area").eq_missing(area), 0.5 / len(areas))
+                _Scope(
+                    f"in {area}", pl.col("area").eq_missing(area), 0.5 / len(areas), AREA_TOLERANCE
+                )
                 for area in areas
             ),
         ]
 
     def _worse(self, ours: pl.DataFrame, theirs: pl.DataFrame, scope: _Scope) -> Iterator[str]:
-        """Each metric on which ours is significantly worse."""
+        """Each metric on which ours is worse by more than the tolerance, and significantly so."""
         confidence = 1 - (1 - self.settings.confidence) * scope.risk / len(METRICS)
         for metric in METRICS:
-            if _mean(ours, metric, scope) < _mean(theirs, metric, scope):
+            if _mean(ours, metric, scope) < _mean(theirs, metric, scope) * (1 - scope.tolerance):
                 user, a = ours.filter(scope.rows).select("user", metric)
                 if paired_interval(user, a, theirs.filter(scope.rows)[metric], confidence).high < 0:
                     yield metric

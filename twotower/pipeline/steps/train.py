@@ -1,6 +1,6 @@
 """Train a challenger."""
 
-from twotower.pipeline.champion import Contest, plan_contest, working_champion
+from twotower.pipeline.champion import Contest, plan_contest, rival, working_champion
 from twotower.pipeline.results import Trained
 from twotower.pipeline.runs import Run
 from twotower_core.data.clock import to_datetime, to_micros
@@ -21,9 +21,10 @@ def train(run: Run) -> Trained:
     )
     split = contest.split
 
-    # A champion that has learned from the held-out window would carry it into the challenger.
-    may_continue = champion and to_micros(champion.trained_through) <= split
-    warm_start = champion if run.spec.training.warm_start and may_continue else None
+    # Only a model that has not seen the held-out window may be carried into the challenger.
+    unspoiled = contest.compared or (champion and to_micros(champion.trained_through) <= split)
+    may_continue = run.spec.training.warm_start and unspoiled
+    warm_start = rival(run, version, split) if version and may_continue else None
     examples, out = run.work / "examples", run.work / "trained"
     remove(examples)
     remove(out)
