@@ -45,6 +45,10 @@ class OfflineTable:
         newest = self._newest(rows.filter(pl.col(EVENT_TIME) <= time))
         return newest.select(self.view.key, DIGEST).drop_nulls()
 
+    def latest(self) -> pl.LazyFrame:
+        """Each entity's last row."""
+        return self._last_rows(self._files())
+
     def as_of(self, ids: pl.Series, times: pl.Series, columns: Sequence[str]) -> pl.DataFrame:
         """The key and some columns of each entity's row at each time; null where it had none."""
         key, order = self.view.key, times.arg_sort()
@@ -89,18 +93,18 @@ class OfflineTable:
         snapshots = sorted({_created(file) for file in files})
         if len(snapshots) > keep + max(1, keep // 4):  # Some slack: it rewrites every entity.
             old = [file for file in files if _created(file) < snapshots[-keep]]
-            rows, identity = _scan(old), [self.view.key, EVENT_TIME, CREATED_TIME]
-            self._save(rows.join(self._newest(rows).lazy(), on=identity, how="semi"), old[0])
+            self._save(self._last_rows(old), old[0])
             for file in old[1:]:
                 file.unlink()
 
-    def erase(self, entity: str) -> None:
+    def erase(self, entities: Sequence[str]) -> None:
         remove_drafts(self._folder)
         remove(self._folder.with_suffix(".draft"))  # Where format 1 left its drafts.
-        theirs = pl.col(self.view.key) == entity
-        for file in self._files():
-            if _scan([file]).select(theirs.any()).collect().item():
-                self._save(_scan([file]).filter(~theirs), file)
+        self._delete(pl.col(self.view.key).is_in(entities))
+
+    def discard_after(self, time: datetime) -> None:
+        """Remove the snapshots that are stamped later than a time."""
+        self._delete(pl.col(EVENT_TIME) > time)
 
     def drop(self) -> None:
         remove(self._folder)
@@ -127,6 +131,19 @@ class OfflineTable:
 
     def _widened(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         return rows.match_to_schema(self._schema, missing_columns="insert")
+
+    def _delete(self, unwanted: pl.Expr) -> None:
+        """Remove some rows, and the files that have no others. The first file always stays."""
+        for position, file in enumerate(self._files()):
+            found = _scan([file]).select(unwanted).collect().to_series()
+            if position and found.all():
+                file.unlink()
+            elif found.any():
+                self._save(_scan([file]).filter(~unwanted), file)
+
+    def _last_rows(self, files: list[Path]) -> pl.LazyFrame:
+        rows, identity = _scan(files), [self.view.key, EVENT_TIME, CREATED_TIME]
+        return rows.join(self._newest(rows).lazy(), on=identity, how="semi")
 
     def _newest(self, rows: pl.LazyFrame) -> pl.DataFrame:
         """The key, stamps and digest of each entity's last row."""

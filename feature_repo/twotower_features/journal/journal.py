@@ -3,7 +3,6 @@
 Each is a member of a set, so writers need no lock, and neither repeats nor order matter.
 """
 
-import hashlib
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,16 +12,16 @@ import polars as pl
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.market import Market
 from twotower_core.errors import InputError, suggestion
-from twotower_core.runtime.files import write_text
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import EventInputs, Signature
 from twotower_features.journal.entries import Entry, entry_table, kinds_under, matches
+from twotower_features.journal.erasures import Erasures
+from twotower_features.journal.migration import Migration
 from twotower_features.online.connection import open_database
-from twotower_features.online.database import LIVE_EVENTS, user_prefix
+from twotower_features.online.database import CLOSED, LIVE_EVENTS, Database
 from twotower_features.views import repo_folder
 
-_CLOSED, _ERASED = "closed", "erased"
 _TIMEOUT_S = 2
 
 
@@ -49,12 +48,26 @@ class Journal:
 
     def __init__(self, spec: Spec, settings: Settings) -> None:
         self._signature = spec.signature
-        self._erasures = repo_folder(spec, settings) / _ERASED
-        self._database = open_database(spec, settings, _TIMEOUT_S)
+        self._store = open_database(spec, settings, _TIMEOUT_S)
+        self._erasures = Erasures(repo_folder(spec, settings), self._store)
+        self._migration = Migration(spec, settings, self._store, self._erasures)
+        self._caught_up = False
         self._closed: tuple[str | None, frozenset[str]] = (None, frozenset())
 
+    def catch_up(self) -> None:
+        """Take over what 0.1.0 or another database holds. Every other method does this first."""
+        if not self._caught_up:
+            self._erasures.catch_up()
+            self._migration.run()
+            self._caught_up = True
+
+    def leave_sqlite(self) -> None:
+        """After a move to Redis, empty the SQLite database of what Redis has taken over."""
+        self.catch_up()
+        self._migration.finish()
+
     def append(self, events: Sequence[LiveEvent], signature: Signature | None = None) -> None:
-        """Store events, except an erased user's. An unknown kind refuses them all.
+        """Store all events, except an erased user's, or none. An unknown kind refuses them all.
 
         `signature` is the served release's. Its kinds are known too, and the default is its own.
         """
@@ -65,40 +78,45 @@ class Journal:
         self._add(events, signature, retracted=True)
 
     def set_closed(self, item_ids: Iterable[str], closed: bool) -> None:
-        (self._database.add if closed else self._database.remove)(_CLOSED, item_ids)
-        self._database.set_note(_CLOSED, uuid.uuid4().hex)
+        """Close or reopen all of some items, or none."""
+        items = list(item_ids)
+        self._closures_version()
+        if closed:
+            self._database.change(added={CLOSED: items}, notes={CLOSED: uuid.uuid4().hex})
+        else:
+            self._migration.reopen(items)
+            self._database.change(removed={CLOSED: items}, notes={CLOSED: uuid.uuid4().hex})
 
     def closed(self) -> frozenset[str]:
-        """The items closed through the API. It is the same object until they change.
-
-        If the database was emptied, the closures that were last read are stored again.
-        """
-        version = self._database.note(_CLOSED)
-        if version is None and (known := self._closed[1]):
-            self.set_closed(known, True)
-            version = self._database.note(_CLOSED)
+        """The items closed through the API. It is the same object until they change."""
+        version = self._closures_version()
         if version != self._closed[0]:
-            self._closed = version, frozenset(self._database.members(_CLOSED))
+            self._closed = version, frozenset(self._database.members(CLOSED))
         return self._closed[1]
 
     def erase(self, user: str) -> None:
-        """Drop a user's entries and refuse new ones. Only a hash of the id is kept."""
-        write_text(self._erasures / _pseudonym(user), "")  # It must outlive an emptied database.
-        self._database.add(_ERASED, [_pseudonym(user)])
-        self._database.remove(LIVE_EVENTS, self._database.members(LIVE_EVENTS, user_prefix(user)))
+        """Drop a user's entries and online values, and refuse new entries. A hash stays."""
+        self.leave_sqlite()
+        self._erasures.add(user)
 
     def erased(self, users: pl.Series) -> pl.Series:
         """Whether each user has been erased."""
-        erased = {*self._database.members(_ERASED), *(f.name for f in self._erasures.glob("*"))}
-        distinct = users.unique().to_list() if erased else []
-        return users.is_in([user for user in distinct if _pseudonym(user) in erased])
+        self.catch_up()
+        return self._erasures.mask(users)
+
+    def retractions(self) -> pl.DataFrame:
+        """The `user`, `time`, `item` and `kind` of each retraction."""
+        return self._entries().filter("retracted")
+
+    def withheld(self, events: pl.DataFrame) -> pl.Series:
+        """Whether each event is retracted, or an erased user's."""
+        retracted = matches(self.retractions(), events, self._signature)["row"]
+        return self.erased(events["user"]).scatter(retracted, True)
 
     def withhold(self, dataset: Dataset) -> Dataset:
         """The dataset without erased users and retracted events; the same object if it has none."""
         events, users = dataset.events, dataset.users
-        withheld, erased = self.erased(events["user"]), self.erased(users["id"])
-        retractions = self._entries().filter("retracted")
-        withheld = withheld.scatter(matches(retractions, events, self._signature)["row"], True)
+        withheld, erased = self.withheld(events), self.erased(users["id"])
         if not (withheld.any() or erased.any()):
             return dataset
         return replace(dataset, events=events.filter(~withheld), users=users.filter(~erased))
@@ -131,12 +149,12 @@ class Journal:
     ) -> None:
         served = (signature or self._signature).events
         kinds = {name: self._kind(name, served) for name in {event.kind for event in events}}
-        pseudonyms = {user: _pseudonym(user) for user in {event.user for event in events}}
-        erased = self._database.among(_ERASED, list(pseudonyms.values()))
+        self.catch_up()
+        erased = self._erasures.among({event.user for event in events})
         members = [
             event.entry(kinds[event.kind], retracted=retracted).member
             for event in events
-            if pseudonyms[event.user] not in erased
+            if event.user not in erased
         ]
         self._database.add(LIVE_EVENTS, members)
 
@@ -153,6 +171,15 @@ class Journal:
     def _entries(self) -> pl.DataFrame:
         return entry_table(self._database.members(LIVE_EVENTS))
 
+    def _closures_version(self) -> str | None:
+        """The closures' version. If the database was emptied, those last read are stored again."""
+        version = self._database.note(CLOSED)
+        if version is None and (known := self._closed[1]):
+            version = uuid.uuid4().hex
+            self._database.change(added={CLOSED: known}, notes={CLOSED: version})
+        return version
 
-def _pseudonym(user: str) -> str:
-    return hashlib.sha256(user.encode()).hexdigest()
+    @property
+    def _database(self) -> Database:
+        self.catch_up()
+        return self._store

@@ -16,7 +16,7 @@ from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
 from twotower_features.journal.entries import parse_entries
-from twotower_features.journal.journal import LiveEvent
+from twotower_features.journal.journal import Journal, LiveEvent
 from twotower_features.journal.precision import Precision
 from twotower_features.lookup.decoding import Decoder
 from twotower_features.lookup.merge import NO_EVENTS, merge, seen_items, without_retracted
@@ -51,6 +51,7 @@ class UserStore:
 
     def __init__(self, spec: Spec, settings: Settings) -> None:
         self._database = open_database(spec, settings, _TIMEOUT_S)
+        self._journal = Journal(spec, settings)
         self._last: tuple[Notes, Layout] = ((), Layout())
 
     def read(
@@ -135,6 +136,7 @@ class UserStore:
         """Each user's journal and values, with the layout that held while they were read."""
         notes, layout = self._last
         if not all(map(layout.view, keys)):
+            self._journal.catch_up()
             notes, layout = self._remember(self._database.notes(NOTES))
         while True:
             features = _features(_views(layout, keys), history, profile)

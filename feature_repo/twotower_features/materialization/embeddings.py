@@ -1,5 +1,6 @@
 """The towers' vectors as features for other models: in Feast, and as Parquet files."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -58,9 +59,10 @@ def published_release(spec: Spec, settings: Settings) -> str | None:
     return open_database(spec, settings, timeout_s=2).note(_PUBLISHED) or None
 
 
-def erase_from_export(repo: Path, user_id: str) -> None:
+def erase_from_export(repo: Path, user_ids: Sequence[str]) -> None:
     file = repo / _EXPORT / _FILES[USER_EMBEDDING.name]
     remove_drafts(file.parent)
     if file.exists():
         with atomic(file) as draft:
-            pl.scan_parquet(file, glob=False).filter(pl.col(USER_ID) != user_id).sink_parquet(draft)
+            others = ~pl.col(USER_ID).is_in(user_ids)
+            pl.scan_parquet(file, glob=False).filter(others).sink_parquet(draft)

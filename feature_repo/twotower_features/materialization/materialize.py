@@ -15,15 +15,14 @@ from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
 from twotower_features.definitions import register
 from twotower_features.journal.journal import Journal
+from twotower_features.materialization.expiry import expired_events
 from twotower_features.materialization.pinning import pinning
 from twotower_features.materialization.rows import history_rows, item_rows, profile_rows
-from twotower_features.materialization.writer import writing
+from twotower_features.materialization.writer import NEWEST_EVENT, writing
 from twotower_features.offline import OfflineTable
 from twotower_features.online.connection import open_database
 from twotower_features.online.layout import THROUGH, Layout, is_history, view_keys
 from twotower_features.views import ITEM_EMBEDDING, USER_EMBEDDING, USER_HISTORY
-
-_NEWEST_EVENT = "newest_event"
 
 
 @dataclass(frozen=True)
@@ -50,17 +49,21 @@ def materialize(
 
     Erased users and retracted events are left out. If it is interrupted, run it again.
     """
-    spec = market.spec
+    spec, journal = market.spec, Journal(market.spec, settings)
     with writing(spec, settings) as writer:
         online = writer.is_newest(USER_HISTORY, cutoff)
         sources = _sources([market, *others] if online else [market], settings, cutoff)
         market = next(iter(sources.values()))
         kept = [*(other.spec.signature for other in others), *frozen]
         has_events = not market.dataset.events.is_empty()
+        histories = {key: source for key, source in sources.items() if is_history(key)}
+        expired = expired_events(writer.repo, histories, journal, save=online)
+        if not online:
+            expired = expired.filter((pl.col("time") < cutoff).fill_null(True))
 
-        pinned = pinning(writer, spec.signature, kept, sources, cutoff, progress)
+        pinned = pinning(writer, spec.signature, kept, sources, expired, cutoff, progress)
         with pinned if online else nullcontext():
-            user_rows = history_rows(market), profile_rows(market)
+            user_rows = history_rows(market, expired), profile_rows(market)
             users = [writer.update(rows, cutoff, online, progress) for rows in user_rows]
         end = market.end if has_events else to_micros(cutoff)
         items = [writer.update(rows, cutoff, online, progress) for rows in item_rows(market, end)]
@@ -68,11 +71,12 @@ def materialize(
             OfflineTable(writer.repo, view).conform()
         register(spec, settings)
         if online:
-            histories = list(filter(is_history, Layout.read(writer.database).views))
-            all_fresh = sources.keys() >= set(histories)
-            Journal(spec, settings).settle([sources[key] for key in histories] if all_fresh else [])
-            writer.note(_NEWEST_EVENT, to_datetime(end - 1).isoformat() if has_events else "")
+            stored = filter(is_history, Layout.read(writer.database).views)
+            all_fresh = all(key in histories for key in stored)
+            journal.settle(list(histories.values()) if all_fresh else [])
+            writer.note(NEWEST_EVENT, to_datetime(end - 1).isoformat() if has_events else "")
             writer.note(THROUGH, cutoff.astimezone(UTC).isoformat())
+            journal.leave_sqlite()
     return Materialized(pl.concat(users).n_unique(), pl.concat(items).n_unique(), online)
 
 
@@ -83,7 +87,7 @@ def materialized_through(spec: Spec, settings: Settings) -> datetime | None:
 
 def newest_event(spec: Spec, settings: Settings) -> datetime | None:
     """The newest event of the last materialization that was completed online, if it was noted."""
-    return _noted_time(spec, settings, _NEWEST_EVENT)
+    return _noted_time(spec, settings, NEWEST_EVENT)
 
 
 def _noted_time(spec: Spec, settings: Settings, name: str) -> datetime | None:

@@ -11,6 +11,8 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+import polars as pl
+
 from twotower_core.data.market import Market
 from twotower_core.runtime.progress import Progress
 from twotower_core.spec.signature import Signature
@@ -34,6 +36,7 @@ def pinning(
     own: Signature,
     kept: Sequence[Signature],
     sources: Mapping[str, Market],
+    expired: pl.DataFrame,
     cutoff: datetime,
     progress: Progress,
 ) -> Iterator[None]:
@@ -61,7 +64,8 @@ def pinning(
         if key in own_keys:
             continue
         if key in sources:
-            rows = (history_rows if is_history(key) else profile_rows)(sources[key])
+            market = sources[key]
+            rows = history_rows(market, expired) if is_history(key) else profile_rows(market)
             writer.update(replace(rows, view=replace(rows.view, name=key)), cutoff, True, progress)
         elif views.get(key) == plain_view(key):
             writer.copy(_named(plain_view(key)), _named(key))

@@ -4,10 +4,10 @@ The offline files say what changed. The database keeps a checksum of what it hol
 is not the offline store's (after a crash, or on a new or emptied database) every row is rewritten.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,9 @@ from twotower_features.online.database import Database, StoreDownError
 from twotower_features.online.feast_encoding import encode
 from twotower_features.views import DIGEST, View, repo_folder
 
+NEWEST_EVENT = "newest_event"  # A note: the time of the newest event that is online.
+
+_CLOCK_SKEW, _LONGEST_RUN = timedelta(minutes=5), timedelta(days=1)
 _EVENTS_A_BATCH = 500_000  # These two bound the memory that an update takes.
 _ROW_COST = 10
 _USERS_A_COPY = 1_000
@@ -53,15 +56,27 @@ class Writer:
         self._first_note = self._first_note or name
 
     def is_newest(self, view: View, time: datetime) -> bool:
-        """Whether no update with a later time has been begun online."""
-        held = self._held(view)
-        return held is None or held.time <= time
+        """Whether an update at this time goes online: none with a later time has been begun.
+
+        One that is stamped ahead of the clock was made under a wrong clock. It gives way to an
+        update of the last day, unless that would take events offline, as a slow clock's would.
+        """
+        held, now = self._held(view), datetime.now(UTC)
+        if held is None or held.time <= time:
+            return True
+        if held.time <= now + _CLOCK_SKEW or time < now - _LONGEST_RUN:
+            return False
+        newest_event = self.database.note(NEWEST_EVENT)
+        return not newest_event or datetime.fromisoformat(newest_event) < time
 
     def update(
         self, rows: Rows, time: datetime, online: bool, progress: Progress = unwatched
     ) -> pl.Series:
         """Make `rows` the view's values from `time` on, and return the ids that were written."""
         view, table, held = rows.view, OfflineTable(self.repo, rows.view), self._held(rows.view)
+        if online and held and held.time > time:  # See `is_newest`.
+            table.discard_after(max(time, datetime.now(UTC)))
+            held = _ViewState(time=time, features=held.features, checksum=None)
         table.conform()
         before = table.digests(time)
         changed, removed = _differences(before, rows)
@@ -94,14 +109,14 @@ class Writer:
             self._note(view, time, view.features, _checksum(rows.digests))
         return pl.concat([rows.ids.gather(positions), removed])
 
-    def erase(self, view: View, entity: str) -> None:
-        """Remove an entity's offline rows, after the database has lost its values."""
+    def erase(self, view: View, entities: Sequence[str]) -> None:
+        """Remove some entities' offline rows, after the database has lost their values."""
         table, held = OfflineTable(self.repo, view), self._held(view)
         if held and held.checksum is not None and table.exists():
             digests = table.digests(held.time)
-            theirs = _checksum(digests[DIGEST].filter(digests[view.key] == entity))
+            theirs = _checksum(digests[DIGEST].filter(digests[view.key].is_in(entities)))
             self._note(view, held.time, held.features, held.checksum ^ theirs)
-        table.erase(entity)
+        table.erase(entities)
 
     def copy(self, source: View, target: View) -> None:
         """Give one user view the online values of another, whatever features that has."""

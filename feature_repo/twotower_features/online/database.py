@@ -1,8 +1,9 @@
 """What the online store and the journal need from the database that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
+from types import MappingProxyType
 from typing import Any
 
 import orjson
@@ -13,6 +14,7 @@ from twotower_features.views import View
 FORMAT = 1
 
 LIVE_EVENTS = "events"  # The set whose members are JSON arrays that begin with a user's id.
+CLOSED = "closed"  # The set of closed items, and the note that changes whenever it does.
 
 _MISSING = (
     "The online store has no features for this release: the store is new or was emptied, or the"
@@ -21,6 +23,8 @@ _MISSING = (
 
 Feature = tuple[str, str]  # A view's name, and the name of one of its features.
 Notes = tuple[str | None, ...]
+Sets = Mapping[str, Collection[str]]  # Members, by the name of their set.
+EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 
 class StoreDownError(TwotowerError):
@@ -69,14 +73,21 @@ class Database(ABC):
         """The entities that have values in a view, and possibly others of their kind."""
 
     @abstractmethod
-    def erase(self, user: str) -> None:
-        """Delete a user's values from every view, and any copy that the database left behind."""
+    def erase(self, users: Sequence[str]) -> None:
+        """Delete users' values from every view, and any copy that the database left behind."""
 
     @abstractmethod
-    def add(self, name: str, members: Iterable[str]) -> None: ...
+    def change(
+        self, *, added: Sets = EMPTY, removed: Sets = EMPTY, notes: Mapping[str, str] = EMPTY
+    ) -> None:
+        """Add and remove members of sets, and set notes: all of it, or none."""
+
+    def add(self, name: str, members: Collection[str]) -> None:
+        self.change(added={name: members})
 
     @abstractmethod
-    def remove(self, name: str, members: Iterable[str]) -> None: ...
+    def remove(self, name: str, members: Iterable[str]) -> None:
+        """Remove members in batches. This works even when the database is full."""
 
     @abstractmethod
     def members(self, name: str, prefix: str = "") -> list[str]: ...

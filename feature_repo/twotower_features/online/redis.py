@@ -13,11 +13,13 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from twotower_core.errors import InputError
 from twotower_core.spec import Spec
 from twotower_features.online.database import (
+    EMPTY,
     FORMAT,
     LIVE_EVENTS,
     Database,
     Feature,
     Notes,
+    Sets,
     StoreDownError,
     refuse_newer,
     user_prefix,
@@ -87,11 +89,22 @@ class RedisDatabase(Database):
     def ids(self, view: View, limit: int | None = None) -> list[str]:
         return list(islice(self._scan(key_prefix(view.key)), limit))
 
-    def erase(self, user: str) -> None:
-        self._send([("DEL", entity_key(_USER_KEY, user) + self._project)])
+    def erase(self, users: Sequence[str]) -> None:
+        self._send(("DEL", entity_key(_USER_KEY, user) + self._project) for user in users)
 
-    def add(self, name: str, members: Iterable[str]) -> None:
-        self._send(("ZADD", self._ours + name, 0, member) for member in members)
+    def change(
+        self, *, added: Sets = EMPTY, removed: Sets = EMPTY, notes: Mapping[str, str] = EMPTY
+    ) -> None:
+        commands: list[Command] = [("HSET", self._notes, *note) for note in notes.items()]
+        for name, members in added.items():
+            commands += (("ZADD", self._ours + name, 0, member) for member in members)
+        for name, members in removed.items():
+            commands += (("ZREM", self._ours + name, member) for member in members)
+        if commands:  # Redis refuses a whole transaction if it lacks the memory for any of it.
+            self._check_format()
+            *_, replies = self._round_trip([("MULTI",), *commands, ("EXEC",)])
+            if errors := [reply for reply in replies if isinstance(reply, redis.RedisError)]:
+                raise _down(errors[0])
 
     def remove(self, name: str, members: Iterable[str]) -> None:
         self._send(("ZREM", self._ours + name, member) for member in members)
@@ -140,13 +153,16 @@ class RedisDatabase(Database):
             if cursor == b"0":
                 return
 
-    def _send(self, commands: Iterable[Command]) -> list[Any]:
+    def _check_format(self) -> None:
         if not self._format_checked:
             (found,) = self._round_trip([("GET", self._ours + "format")])
             if found is None:
                 self._round_trip([("SETNX", self._ours + "format", FORMAT)])
             refuse_newer(int(found or FORMAT))
             self._format_checked = True
+
+    def _send(self, commands: Iterable[Command]) -> list[Any]:
+        self._check_format()
         commands, replies = iter(commands), []
         while batch := list(islice(commands, _COMMANDS_A_TRIP)):
             replies += self._round_trip(batch)
@@ -165,7 +181,11 @@ class RedisDatabase(Database):
             finally:
                 self._pool.release(connection)
         except redis.RedisError as error:
-            raise StoreDownError(f"Cannot use Redis (TWOTOWER_REDIS_URL): {error}") from error
+            raise _down(error) from error
+
+
+def _down(error: redis.RedisError) -> StoreDownError:
+    return StoreDownError(f"Cannot use Redis (TWOTOWER_REDIS_URL): {error}")
 
 
 def _texts(values: list[bytes | None]) -> Notes:

@@ -1,11 +1,15 @@
 """Feast's SQLite tables. With a write-ahead log and short transactions, readers never wait."""
 
 import sqlite3
+import subprocess
+import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -14,11 +18,13 @@ from twotower_core.runtime.locks import lock
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.online.database import (
+    EMPTY,
     FORMAT,
     LIVE_EVENTS,
     Database,
     Feature,
     Notes,
+    Sets,
     StoreDownError,
     refuse_newer,
     user_prefix,
@@ -44,7 +50,17 @@ _OUR_TABLES = """
     CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;
 """
 _NOTE = "SELECT value FROM notes WHERE name = {}"
+_SET_NOTE = "INSERT OR REPLACE INTO notes VALUES (?, ?)"
+_REMOVE = "DELETE FROM sets WHERE name = ? AND member = ?"
+_CHECKPOINT = "PRAGMA wal_checkpoint(TRUNCATE)"
 _BEGINS_WITH = "member >= ?2 AND member < ?2 || x'ff'"  # No UTF-8 text holds that byte.
+
+_SEARCH = """
+import mmap, sys
+with open(sys.argv[1], "rb") as file:
+    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    sys.exit(any(content.find(bytes.fromhex(line)) >= 0 for line in sys.stdin))
+"""
 
 
 class SqliteDatabase(Database):
@@ -94,19 +110,36 @@ class SqliteDatabase(Database):
         prefix = key_prefix(view.key)
         return [entity_of(prefix, key) for (key,) in self._query(query, limit or -1)]
 
-    def erase(self, user: str) -> None:
+    def erase(self, users: Sequence[str]) -> None:
+        keys = [entity_key(_USER_KEY, user) for user in users]
         for table in self._tables():
-            statement = f"DELETE FROM {table} WHERE entity_key = ?"
-            self._change(statement, [(entity_key(_USER_KEY, user),)])
-        self._query("PRAGMA wal_checkpoint(TRUNCATE)")
+            self._change(f"DELETE FROM {table} WHERE entity_key = ?", zip(keys))
+        self._query(_CHECKPOINT)
+        # Deleted rows are overwritten, but not the copies that rebalancing left in unused space.
+        traces = [key.removeprefix(_USER_KEY) for key in keys]
+        if _holds_any(self._path, traces + [user_prefix(user).encode() for user in users]):
+            self._rebuild()
 
-    def add(self, name: str, members: Iterable[str]) -> None:
-        rows = ((name, member) for member in members)
-        self._change("INSERT OR IGNORE INTO sets VALUES (?, ?)", rows)
+    def clear_views(self) -> None:
+        """Delete every view's values, and leave no copy of anything that was deleted."""
+        for table in self._tables():
+            self._change(f"DELETE FROM {table}", [()])
+        self._rebuild()
+
+    def change(
+        self, *, added: Sets = EMPTY, removed: Sets = EMPTY, notes: Mapping[str, str] = EMPTY
+    ) -> None:
+        def rows(sets: Sets) -> Iterable[tuple[str, str]]:
+            return ((name, member) for name, members in sets.items() for member in members)
+
+        with self._transaction() as connection:
+            connection.executemany("INSERT OR IGNORE INTO sets VALUES (?, ?)", rows(added))
+            connection.executemany(_REMOVE, rows(removed))
+            connection.executemany(_SET_NOTE, notes.items())
 
     def remove(self, name: str, members: Iterable[str]) -> None:
         rows = ((name, member) for member in members)
-        self._change("DELETE FROM sets WHERE name = ? AND member = ?", rows)
+        self._change(_REMOVE, rows)
 
     def members(self, name: str, prefix: str = "") -> list[str]:
         query = f"SELECT member FROM sets WHERE name = ?1 AND {_BEGINS_WITH}"
@@ -126,7 +159,7 @@ class SqliteDatabase(Database):
         self._change("DELETE FROM notes WHERE name = ?", [(name,)])
 
     def set_note(self, name: str, value: str) -> None:
-        self._change("INSERT OR REPLACE INTO notes VALUES (?, ?)", [(name, value)])
+        self._change(_SET_NOTE, [(name, value)])
 
     def _table(self, view: View) -> str:
         return f'"{self._project}_{view.name}"'
@@ -147,10 +180,19 @@ class SqliteDatabase(Database):
 
     def _change(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
         rows = iter(rows)
+        while batch := list(islice(rows, _ROWS_A_TRANSACTION)):
+            with self._transaction() as connection:
+                connection.executemany(statement, batch)
+
+    def _rebuild(self) -> None:
+        with self._transaction() as connection:
+            connection.executescript(f"VACUUM; {_CHECKPOINT}")
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            while batch := list(islice(rows, _ROWS_A_TRANSACTION)):
-                with self._connection() as connection:
-                    connection.executemany(statement, batch)
+            with self._connection() as connection:
+                yield connection
         except sqlite3.DatabaseError as error:
             raise StoreDownError(f"Cannot write to {self._path}: {error}.") from error
 
@@ -191,6 +233,13 @@ def _user_query(project: str, features: tuple[Feature, ...], notes: tuple[str, .
 
 def _select(queries: Iterable[str]) -> str:
     return "SELECT " + ", ".join(f"({query})" for query in queries)
+
+
+def _holds_any(file: Path, traces: list[bytes]) -> bool:
+    """Whether a file may hold some bytes. Opening it in this process would drop SQLite's locks."""
+    lines = "\n".join(trace.hex() for trace in traces)
+    search = [sys.executable, "-I", "-S", "-c", _SEARCH, str(file)]
+    return subprocess.run(search, input=lines, text=True, check=False).returncode != 0
 
 
 def _keys(view: View, ids: Sequence[str]) -> list[bytes]:

@@ -100,7 +100,7 @@ def test_a_disk_that_fills_is_named_and_then_healed(tmp_path):
     shop.materialize(FIRST, 10)
     code = """
 resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
-shop.materialize([(f"user {n}", "a", 11) for n in range(5000)], 20)
+shop.materialize([(f"user {n}", "a", 1) for n in range(5000)], 20)
 """
     assert "StoreDownError: Cannot write to" in in_a_process(shop.settings, code).stderr
     assert shop.history("user 1") == []
