@@ -116,7 +116,13 @@ class Shop:
 
     def read(self, users, time=LATE, **options):
         times = np.full(len(users), to_micros(at(time)))
-        return self.store.read(users, times, self.catalogue, self.spec.signature, **options)
+        return self.store.read(users, times, self.catalogue, self._signature(), **options)
+
+    def _signature(self):
+        """The same object while the spec is unchanged, as a release's is."""
+        if vars(self).get("signature") != self.spec.signature:
+            self.signature = self.spec.signature
+        return self.signature
 
     @cached_property
     def catalogue(self):

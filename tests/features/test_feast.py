@@ -97,7 +97,7 @@ def test_an_offline_lookup_never_sees_its_own_time_or_later(tmp_path):
     shop.materialize([("ann", "f", 2)], 10)
     shop.materialize(ORDERS, 10)
     shop.materialize(ORDERS, 20)
-    shop.materialize(ORDERS[2:], 30)
+    shop.materialize([("bob", "c", 1)], 30)
     times = [at(seconds) for seconds in (9, 10, 19, 20, 30)]
     found = offline(shop.repo, ["user_history:event_count", *LISTS[:1]], times, user_id=["ann"] * 5)
     assert found["event_count"].fillna(0).tolist() == [0, 1, 1, 2, 0]

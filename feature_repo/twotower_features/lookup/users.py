@@ -46,13 +46,24 @@ class UserFeatures:
         return cls(history, {}, (history.offsets, history.item))
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """Where a signature's features are, for as long as the first few of `NOTES` stay the same."""
+
+    signature: Signature
+    notes: Notes
+    history_view: str
+    profile: tuple[Feature, ...]
+    precision: Precision
+
+
 class UserStore:
     """Reads users' features from any thread, and raises `StoreDownError` if it cannot."""
 
     def __init__(self, spec: Spec, settings: Settings) -> None:
         self._database = open_database(spec, settings, _TIMEOUT_S)
         self._journal = Journal(spec, settings)
-        self._last: tuple[Notes, Layout] = ((), Layout())
+        self._last_plan: _Plan | None = None
 
     def read(
         self,
@@ -72,15 +83,14 @@ class UserStore:
         """
         if not len(user_ids):
             return UserFeatures.cold(0)
-        columns, keys = signature.users.feature_columns, view_keys(signature)
+        columns = signature.users.feature_columns
         lists = (*_LISTS, "seen_item_ids") if seen else _LISTS
-        found, layout = self._values(user_ids, keys, lists, tuple(columns))
+        found, precision = self._values(user_ids, signature, lists)
         journals, times, items, kinds, lats, lons, *rest = zip(*found, strict=True)
 
         decoder = Decoder(catalogue, signature)
         standing = stored = decoder.stored(times, items, kinds, lats, lons)
         live = NO_EVENTS
-        precision = Precision(layout.precision(keys[0]), signature.timezone)
         if trial or any(journals):
             tried = [event.entry(event.kind or signature.events.default_kind) for event in trial]
             entries = [
@@ -109,17 +119,16 @@ class UserStore:
 
     def ids(self, signature: Signature) -> list[str]:
         """The sorted ids of all users who have materialized events under a signature."""
-        keys = view_keys(signature)
         while True:
-            layout = Layout.read(self._database)
-            view = _views(layout, keys)[0]
-            stored = sorted(set(self._database.ids(replace(USER_HISTORY, name=view))))
-            if Layout.read(self._database) == layout:
+            plan = self._plan(signature)
+            stored = sorted(set(self._database.ids(replace(USER_HISTORY, name=plan.history_view))))
+            if self._plan(signature) == plan:
                 break
         counts: list[int | None] = []
         for start in range(0, len(stored), _USERS_AT_ONCE):
-            found, _ = self._values(stored[start : start + _USERS_AT_ONCE], keys, ("event_count",))
-            counts += decode((count for _, count in found), pl.Int64())
+            users = stored[start : start + _USERS_AT_ONCE]
+            found, _ = self._values(users, signature, ("event_count",))
+            counts += decode((count for _, count, *_ in found), pl.Int64())
         return list(compress(stored, counts))
 
     def sample(self, count: int) -> list[str]:
@@ -127,39 +136,35 @@ class UserStore:
         return self._database.ids(USER_HISTORY, count) if count else []
 
     def _values(
-        self,
-        users: Sequence[str],
-        keys: tuple[str, ...],
-        history: tuple[str, ...],
-        profile: tuple[str, ...] = (),
-    ) -> tuple[list[Sequence[Any]], Layout]:
-        """Each user's journal and values, with the layout that held while they were read."""
-        notes, layout = self._last
-        if not all(map(layout.view, keys)):
-            self._journal.catch_up()
-            notes, layout = self._remember(self._database.notes(NOTES))
+        self, users: Sequence[str], signature: Signature, history: tuple[str, ...]
+    ) -> tuple[list[Sequence[Any]], Precision]:
+        """Each user's journal, some features of their history and their profile, in one layout."""
+        plan = self._last_plan
         while True:
-            features = _features(_views(layout, keys), history, profile)
-            found, notes_after = self._database.read_users(users, features, NOTES)
-            if notes_after == notes:
-                return found, layout
-            notes, layout = self._remember(notes_after)
+            if plan is None or plan.signature is not signature:
+                plan = self._last_plan = self._plan(signature)
+            features = _features(plan.history_view, history) + plan.profile
+            found, notes = self._database.read_users(users, features, NOTES[: len(plan.notes)])
+            if notes == plan.notes:
+                return found, plan.precision
+            plan = self._last_plan = None
 
-    def _remember(self, notes: Notes) -> tuple[Notes, Layout]:
-        self._last = last = notes, Layout.of(notes)
-        return last
-
-
-def _views(layout: Layout, keys: tuple[str, ...]) -> tuple[str, ...]:
-    views = tuple(filter(None, map(layout.view, keys)))
-    if len(views) < len(keys):
-        raise FeaturesMissingError
-    return views
+    def _plan(self, signature: Signature) -> _Plan:
+        self._journal.catch_up()
+        notes, keys = self._database.notes(NOTES), view_keys(signature)
+        layout = Layout.of(notes)
+        views = [view for key in keys if (view := layout.view(key))]
+        if len(views) < len(keys):
+            raise FeaturesMissingError
+        return _Plan(
+            signature,
+            notes if layout.unkeyed_precision else notes[:1],
+            views[0],
+            _features(views[-1], tuple(map(feature_name, signature.users.feature_columns))),
+            Precision(layout.precision(keys[0]), signature.timezone),
+        )
 
 
 @cache
-def _features(
-    views: tuple[str, ...], history: tuple[str, ...], profile: tuple[str, ...]
-) -> tuple[Feature, ...]:
-    profiled = ((views[-1], feature_name(column)) for column in profile)
-    return (*((views[0], name) for name in history), *profiled)
+def _features(view: str, names: tuple[str, ...]) -> tuple[Feature, ...]:
+    return tuple((view, name) for name in names)

@@ -116,6 +116,7 @@ def test_runs_at_once_take_turns_and_the_latest_cutoff_wins(shop):
     assert [len(shop.offline(cutoff)["ann"]) for cutoff in (10, 20, 30, 40)] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_a_read_during_materializations_sees_each_event_once(shop):
     orders = [("ann", "a", second) for second in range(1, 5)]
     shop.materialize(orders, 1)

@@ -123,6 +123,7 @@ def test_projects_that_share_a_database_keep_apart(shop):
     assert other.history("zed") == [("a", 1)]
 
 
+@pytest.mark.slow
 def test_pruning_bounds_the_offline_store(shop, monkeypatch):
     monkeypatch.setattr(pruning, "KEPT_SNAPSHOTS", 2)
     orders = [*ORDERS, *(("ann", "d", 10 * hour + 5) for hour in range(1, 8))]

@@ -119,6 +119,15 @@ def test_views_without_keys_serve_every_release_until_they_are_keyed(champion, r
     assert answers(edited) == ("b", {"user.size": 2})
 
 
+def test_a_reader_that_slept_through_an_edit_follows_its_features(champion):
+    assert answers(champion) == ("ba", {"user.size": "2"})
+    champion.under(**EDITED).materialize(LATER, 20, kept=[champion], users=USERS)
+    assert answers(champion) == ("dba", {"user.size": "2"})
+    champion.under(**EDITED).materialize(LATER, 30, users=USERS)
+    with pytest.raises(FeaturesMissingError):
+        answers(champion)
+
+
 def test_a_new_store_serves_no_release(shop):
     shop.journal.append([live("ann", "a", 1)])
     assert not shop.store.serves(shop.spec.signature)

@@ -32,6 +32,7 @@ def clock():
     return showing
 
 
+@pytest.mark.slow
 def test_features_go_live_again_after_a_fast_clock(shop, clock):
     edited = shop.under(history=1)
     with clock(HOUR) as now:
