@@ -40,10 +40,10 @@ class Erasures:
             erased |= {each for each in owners if (self._folder / each).exists()}
         return {owners[each] for each in erased}
 
-    def mask(self, users: pl.Series) -> pl.Series:
-        """Whether each user of a column has been erased."""
+    def mask(self, users: pl.Series, *, home_only: bool = False) -> pl.Series:
+        """Whether each user of a column has been erased; with `home_only`, by the files alone."""
         sizes = {file.name: file.stat().st_size for file in self._files()}
-        erased = {*self.database.members(ERASED), *sizes}
+        erased = {*(() if home_only else self.database.members(ERASED)), *sizes}
         distinct = users.drop_nulls().unique().to_list() if erased else []
         if all(map(sizes.get, erased)):
             return users.is_in([user for user in distinct if _pseudonym(user) in erased])

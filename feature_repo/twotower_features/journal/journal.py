@@ -19,7 +19,7 @@ from twotower_features.journal.entries import Entry, entry_table, kinds_under, m
 from twotower_features.journal.erasures import Erasures
 from twotower_features.journal.migration import Migration
 from twotower_features.online.connection import open_database
-from twotower_features.online.database import CLOSED, LIVE_EVENTS, Database
+from twotower_features.online.database import CLOSED, LIVE_EVENTS, Database, StoreDownError
 from twotower_features.views import repo_folder
 
 _TIMEOUT_S = 2
@@ -103,6 +103,13 @@ class Journal:
         """Whether each user has been erased."""
         self.catch_up()
         return self._erasures.mask(users)
+
+    def erased_as_far_as_known(self, users: pl.Series) -> pl.Series:
+        """`erased`, or while the database is down, whether the home has each user's erasure."""
+        try:
+            return self.erased(users)
+        except StoreDownError:
+            return self._erasures.mask(users, home_only=True)
 
     def retractions(self) -> pl.DataFrame:
         """The `user`, `time`, `item` and `kind` of each retraction."""

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,14 @@ import polars as pl
 
 from twotower_core.data.clock import to_micros
 from twotower_core.data.dataset import TIME
-from twotower_core.runtime.files import atomic
+from twotower_core.runtime.files import atomic, remove_drafts
 from twotower_core.runtime.locks import lock
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.journal.journal import Journal
-from twotower_features.online.database import StoreDownError
 from twotower_serving.retrieval.requests import RecommendRequest
 
+_ERASING = ".erasing.lock"
 _FLUSH_SECONDS = 10
 _MOST_WAITING = 50_000  # If the disk stalls, the oldest are dropped: requests matter more.
 
@@ -96,12 +96,12 @@ class ServedLog:
         if not lines:
             return
         table = pl.read_ndjson(b"\n".join(lines), schema=_LINE).unnest("answer")
-        with suppress(StoreDownError):
-            table = table.filter(~self._journal.erased(table["user_id"]))
         name = f"{datetime.now(UTC):%Y-%m-%d/%H%M%S}-{uuid.uuid4().hex[:8]}.parquet"
         try:
-            file = folder(self._spec, self._settings) / name
-            _write(table.cast({"served_at": TIME, "time": TIME}), file)
+            root = folder(self._spec, self._settings)
+            with lock(root / _ERASING, shared=True):  # An erasure sees the file, or is seen here.
+                table = table.filter(~self._journal.erased_as_far_as_known(table["user_id"]))
+                _write(table.cast({"served_at": TIME, "time": TIME}), root / name)
         except (OSError, pl.exceptions.PolarsError) as error:
             _log.error("%d answers are missing from the served log: %s", len(lines), error)
 
@@ -113,7 +113,9 @@ def folder(spec: Spec, settings: Settings) -> Path:
 
 def erase_user(spec: Spec, settings: Settings, user_id: str) -> None:
     root = folder(spec, settings)
-    with lock(root / ".erasing.lock"):
+    with lock(root / _ERASING):
+        for day in root.glob("*/"):
+            remove_drafts(day)
         for file in root.glob("*/[0-9]*.parquet"):
             if user_id in pl.read_parquet(file, columns=["user_id"], glob=False)["user_id"]:
                 _write(pl.read_parquet(file, glob=False).filter(pl.col("user_id") != user_id), file)

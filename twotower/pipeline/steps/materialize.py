@@ -1,7 +1,10 @@
 """Bring the features in Feast up to date, for the spec and for each kept release."""
 
+from datetime import UTC, datetime
+
 from twotower.pipeline.results import StepResult, Validated
 from twotower.pipeline.runs import Run
+from twotower_core.errors import TwotowerError
 from twotower_features.materialization import materialize as features
 
 
@@ -15,7 +18,18 @@ def materialize(run: Run, validated: Validated) -> StepResult:
     written = features.materialize(
         run.market, run.settings, run.as_of, run.progress, others=others, frozen=frozen
     )
+    if not (written.online or run.record.cutoff):
+        _refuse_a_wrong_clock(features.materialized_through(run.spec, run.settings))
     where = "Feast" if written.online else "Feast's offline store; newer features stay online"
     return StepResult(
         summary=f"{written.users:,} users and {written.items:,} items written to {where}"
     )
+
+
+def _refuse_a_wrong_clock(online_since: datetime | None) -> None:
+    """Raise unless what kept a run from going online is another run that began later."""
+    if online_since and online_since > datetime.now(UTC):
+        raise TwotowerError(
+            f"The online features were made on {online_since:%Y-%m-%d %H:%M} UTC, ahead of "
+            "this machine's clock, so they were left as they are. Check the clock."
+        )
