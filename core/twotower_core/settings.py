@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from twotower_core.redaction import remember_address, remember_token
 from twotower_core.spec import Spec
 
-Secret = Annotated[str | None, Field(repr=False)]
+Secret = Annotated[str | None, Field(repr=False), AfterValidator(remember_address)]
+Token = Annotated[str | None, Field(repr=False), AfterValidator(remember_token)]
 
 
 class Settings(BaseSettings):
@@ -22,13 +24,13 @@ class Settings(BaseSettings):
     mlflow_uri: Secret = Field(default=None, validation_alias="MLFLOW_TRACKING_URI")
     ray_address: Secret = Field(default=None, validation_alias="RAY_ADDRESS")
     milvus_uri: Secret = None
-    milvus_token: Secret = None
+    milvus_token: Token = None
     milvus_bucket: Secret = None
     redis_url: Secret = None
     feast_registry: Secret = None
     airflow_database: Secret = None
     storage_uri: Secret = None
-    api_key: Secret = None
+    api_key: Token = None
 
     @classmethod
     def from_environment(cls, spec: Spec) -> Self:

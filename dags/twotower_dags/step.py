@@ -8,7 +8,8 @@ from airflow.sdk import BaseOperator, BaseOperatorLink, Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTerminated
 
 from twotower.pipeline.pipelines import Step
-from twotower_core.errors import InputError, RefusedError
+from twotower_core.errors import InputError, RefusedError, redacted_exceptions
+from twotower_core.redaction import redact_logs
 
 
 class MLflowLink(BaseOperatorLink):
@@ -31,9 +32,11 @@ class StepOperator(BaseOperator):
         self.link = ""
         self.running = False
 
+    @redacted_exceptions()
     def execute(self, context: Context) -> str:
         from twotower.pipeline.runner import run_step  # Parsing a DAG should not wait for it.
 
+        redact_logs()
         self.running = True
         try:
             summary, record = run_step(

@@ -6,7 +6,8 @@ import sys
 import typer
 
 from twotower.cli import operating, running, serving
-from twotower_core.errors import TwotowerError
+from twotower_core.errors import TwotowerError, redacted_exceptions
+from twotower_core.redaction import redact_logs
 
 app = typer.Typer(
     help="Turn an order log and a catalogue into a live, location-aware recommendation service.",
@@ -33,8 +34,10 @@ for panel, commands in {
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So clean-up runs.
+    redact_logs()
     try:
-        app(prog_name="twotower")
+        with redacted_exceptions():
+            app(prog_name="twotower")
     except (TwotowerError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, TwotowerError) else 1)

@@ -1,9 +1,11 @@
-"""The server's log: a JSON object on each line of standard error."""
+"""The server's log: a JSON object on each line of standard error, with no credentials."""
 
 import logging
 from datetime import UTC, datetime
 
 import orjson
+
+from twotower_core.redaction import redact
 
 _EXTRAS = ("index", "route", "status", "url")
 
@@ -14,12 +16,16 @@ class JsonLines(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC),
             "level": record.levelname.lower(),
             "pid": record.process,
-            "message": record.getMessage().encode(errors="replace").decode(),
+            "message": _printable(record.getMessage()),
             **{key: value for key, value in vars(record).items() if key in _EXTRAS},
         }
         if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
+            line["traceback"] = _printable(self.formatException(record.exc_info))
         return orjson.dumps(line).decode()
+
+
+def _printable(text: str) -> str:
+    return redact(text).encode(errors="replace").decode()
 
 
 CONFIG = {
@@ -27,6 +33,7 @@ CONFIG = {
     "disable_existing_loggers": False,
     "formatters": {"json": {"()": f"{__name__}.JsonLines"}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "json"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         name: {"handlers": ["stderr"], "level": level, "propagate": False}
         for name, level in [("twotower_serving", "INFO"), ("uvicorn", "WARNING")]

@@ -233,7 +233,7 @@ class Registry:
         except Exception as error:  # MLflow lets its stores' and transports' errors through.
             if missing and getattr(error, "error_code", "") == "RESOURCE_DOES_NOT_EXIST":
                 raise InputError(missing) from None
-            raise TwotowerError(f"MLflow failed: {error}") from error
+            raise TwotowerError(f"MLflow failed: {error}") from None
 
 
 def _follow_move(folder: Path) -> None:

@@ -127,4 +127,4 @@ def _translated() -> Iterator[None]:
         yield
     except (MilvusException, grpc.RpcError) as error:
         reason = error.message if isinstance(error, MilvusException) else error.details()
-        raise MilvusDownError(f"Milvus is not working: {reason}") from error
+        raise MilvusDownError(f"Milvus is not working: {reason}") from None
