@@ -25,7 +25,9 @@ def read_feeds(market: Market, path: Path) -> tuple[pl.DataFrame, int]:
         "time": (spec.events.time, "time"),
     }
     wanted = [*(name for pair in names.values() for name in pair), "rank", "score"]
-    table = read_table(path, [], list(dict.fromkeys(wanted)), zone=spec.timezone)
+    table = read_table(
+        path, [], list(dict.fromkeys(wanted)), zone=spec.timezone, user=spec.events.user
+    )
     user, item, time = (next((n for n in pair if n in table), None) for pair in names.values())
     if user is None or item is None:
         lacking = "user" if user is None else "item"

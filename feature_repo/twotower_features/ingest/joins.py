@@ -10,7 +10,7 @@ from twotower_core.spec import tables
 from twotower_features.ingest.loader import Loader, require
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.rejects import ROW
-from twotower_features.ingest.sources.files import shown
+from twotower_features.ingest.sections import keyed_joins
 from twotower_features.ingest.where import Condition
 
 
@@ -30,16 +30,17 @@ def assemble(
     """
     condition = Condition.parse(f"{key}.where", source.where) if source.where else None
     needed = dict.fromkeys(condition.columns if condition else (), f"{key}.where") | dict(columns)
-    joins = source.joins if isinstance(source, tables.Table) else ()
-    wanted = [*needed, *optional, *(name for join in joins for name in join.keys)]
+    joins = keyed_joins(key, source)
+    wanted = [*needed, *optional, *(name for join in joins.values() for name in join.keys)]
     table, joined = loader.load(key, source, dict.fromkeys(wanted)), []
-    for number, join in enumerate(joins, 1):
-        join_key = f"{key}.join" + (f".{number}" if len(joins) > 1 else "")
+    for join_key, join in joins.items():
         require(dict.fromkeys(join.keys, f"{join_key}.using"), table)
         lacking = [name for name in dict.fromkeys(wanted) if name not in table]
         using = dict.fromkeys(join.keys.values(), f"{join_key}.using")
         other = assemble(loader, join_key, join, using, optional=lacking).settle()
-        table = _join(table, other, join.keys, [name for name in lacking if name in other], lists)
+        brought = [name for name in lacking if name in other]
+        table = _join(table, other, join.keys, brought, lists)
+        loader.joined.update({(key, name): other.path for name in brought})
         joined.append(other)
     require(needed, table, *joined)
     return condition.apply(table) if condition and len(table) else table
@@ -52,11 +53,11 @@ def _join(
     brought: list[str],
     lists: Collection[str],
 ) -> RawTable:
-    path = shown(other.source.path)
+    path = other.path
     if not brought:
         table.rejects.warnings.append(
             f"`{other.key}` adds nothing: {path} has no column that the spec names "
-            f"and {shown(table.source.path)} lacks."
+            f"and {table.path} lacks."
         )
         return table
     on = [f"\0key {number}" for number in range(len(keys))]

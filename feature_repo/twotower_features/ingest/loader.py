@@ -10,14 +10,16 @@ import polars as pl
 
 from twotower_core.errors import InputError, suggestion
 from twotower_core.spec.tables import Source
+from twotower_features.ingest.personal import PersonalColumns, without_cells
 from twotower_features.ingest.raw_table import RawTable
-from twotower_features.ingest.rejects import FILE, ROW, Rejects
-from twotower_features.ingest.sources.files import File, find_files, shown
+from twotower_features.ingest.rejects import FILE, OVERFLOW, ROW, Rejects
+from twotower_features.ingest.sources.files import File, find_files
 from twotower_features.ingest.sources.formats import Grid, of_frame, parse
 from twotower_features.ingest.sources.headers import find_column, squashed
 from twotower_features.ingest.values import cells
 
 _OVERFLOWS, _NOT_DATA = "\0overflows", "\0not data"
+_OURS = {ROW, _OVERFLOWS, _NOT_DATA}
 _FOOTER = r"(?i)^((grand )?totals?:?|```)$"
 _COLUMNS_SHOWN = 30
 
@@ -34,7 +36,9 @@ class Loader:
     folder: Path
     zone: str = "UTC"
     frames: Mapping[str, Any] = field(default_factory=dict)  # These stand in for files, by path.
+    personal: Mapping[str, PersonalColumns] = field(default_factory=dict)  # By table.
     rejects: Rejects = field(default_factory=Rejects)
+    joined: dict[tuple[str, str], str] = field(default_factory=dict)  # Paths, by table and column.
 
     def load(
         self, key: str, source: Source, wanted: Collection[str], *, everything: bool = False
@@ -48,23 +52,32 @@ class Loader:
             parts = [_read(file, source, wanted, everything) for file in files]
         parts = [part for part in parts if part.rows.height] or [p for p in parts if p.header][:1]
         if not parts:
-            raise InputError(f"{shown(source.path)} is empty.")
+            raise InputError(f"{source.path} is empty.")
         rows = _stack(parts)
         raw = rows.drop(_OVERFLOWS, _NOT_DATA)
-        table = RawTable(key, source, self.zone, self.rejects, tuple(parts[0].header), raw)
+        header, personal = tuple(parts[0].header), self.personal.get(key, PersonalColumns())
+        table = RawTable(key, source, self.zone, self.rejects, header, raw, personal)
         table.record(rows[_NOT_DATA], "with totals or a repeated header")
         overflows = rows[_OVERFLOWS] & ~rows[_NOT_DATA]
         advice = "Put quotes around cells that hold the separator."
-        table = table.reject(overflows, "with more cells than the header", advice=advice)
+        table = table.reject(overflows, OVERFLOW, advice=advice)
         return table.keep(~rows[_NOT_DATA].filter(~overflows))
 
 
 def read_table(
-    path: str | Path, required: Sequence[str], optional: Sequence[str] = (), *, zone: str = "UTC"
+    path: str | Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    *,
+    zone: str = "UTC",
+    user: str = "user_id",
 ) -> RawTable:
     """Any table of a user's in which every row must be sound, such as a batch of requests."""
     source = Source(path=str(path), max_set_aside=0)
-    table = Loader(Path.cwd(), zone).load("file", source, [*required, *optional])
+    personal = PersonalColumns(frozenset([user, "user_id"]), frozenset(["query"]), True)
+    table = Loader(Path.cwd(), zone, personal={"file": personal}).load(
+        "file", source, [*required, *optional]
+    )
     require(dict.fromkeys(required, ""), table)
     return table.settle()
 
@@ -73,15 +86,20 @@ def require(columns: Mapping[str, str], table: RawTable, *joined: RawTable) -> N
     """`columns` maps each name to the spec key that asks for it."""
     for column, key in columns.items():
         if column not in table:
-            paths = " or ".join(shown(each.source.path) for each in (table, *joined))
+            paths = " or ".join(each.path for each in (table, *joined))
             header = [name for each in (table, *joined) for name in each.header]
-            asked = f", which `{key}` names" if key else ""
-            raise InputError(
-                f"There is no column `{column}` in {paths}{asked}.{_hint(column, header)}"
+            unnamed = any(
+                each.personal.rows_are_personal and not each.columns for each in (table, *joined)
             )
+            hint = _hint(column, header, quotable=not unnamed)
+            asked = f", which `{key}` names" if key else ""
+            raise InputError(f"There is no column `{column}` in {paths}{asked}.{hint}")
 
 
-def _hint(column: str, header: Sequence[str]) -> str:
+def _hint(column: str, header: Sequence[str], *, quotable: bool) -> str:
+    """The columns there are. A first row with none that is wanted may be a user's, not a header."""
+    if not quotable:
+        return " Its first row has none of the names asked for. Does it have a header?"
     names = ", ".join(f"`{name[:40]}`" for name in header[:_COLUMNS_SHOWN] if name.isprintable())
     more = " and more" if len(header) > _COLUMNS_SHOWN else ""
     return f"{suggestion(column, header)} The columns are {names}{more}."
@@ -107,7 +125,7 @@ def _read(file: File, source: Source, wanted: Collection[str], everything: bool)
         except pl.exceptions.ComputeError:
             return attempt(lenient=True)
     except (pl.exceptions.PolarsError, fastexcel.FastExcelError, OSError) as error:
-        problem = str(error).partition("\n")[0]
+        problem = without_cells(error)
         raise InputError(f"{file.name} is damaged or is not a table: {problem}") from None
 
 
@@ -164,7 +182,7 @@ def _stack(parts: Sequence[_Part]) -> pl.DataFrame:
         if lacking := [column for column in types if column not in part.rows]:
             raise InputError(
                 f"{part.name} has no column `{lacking[0]}`, though other files have."
-                + _hint(lacking[0], part.header)
+                + _hint(lacking[0], part.header, quotable=bool(set(part.rows.columns) - _OURS))
             )
         columns = (
             cells.as_written(part.rows[column]) if len(dtypes) > 1 else part.rows[column]

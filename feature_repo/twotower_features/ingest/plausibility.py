@@ -24,7 +24,7 @@ _FAR_KM = 300  # No local market is this wide, and a swap within one is seldom l
 
 def out_of_reach(spec: Spec, dataset: Dataset, warnings: list[str]) -> float:
     """The share of events whose item was out of their reach, in an even sample of a large log."""
-    if not any(dataset.items[column].count() for column in _LIMITS):
+    if not _limits_reach(dataset.items):
         return 0.0
     trips = _trips(spec, dataset)
     warnings += [*_unplaced(spec, dataset), *_distances(trips.drop_nans())]
@@ -36,6 +36,17 @@ def out_of_reach(spec: Spec, dataset: Dataset, warnings: list[str]) -> float:
             "shelf. Check `timezone`, `items.hours`, `items.listed` and `items.groups`."
         )
     return float(trips["missed"].to_numpy().mean())
+
+
+def share_out_of_reach(spec: Spec, dataset: Dataset) -> float:
+    """The same share, with no search for its cause."""
+    if not _limits_reach(dataset.items) or dataset.events.is_empty():
+        return 0.0
+    return float(_trips(spec, dataset)["missed"].to_numpy().mean())
+
+
+def _limits_reach(items: pl.DataFrame) -> bool:
+    return any(items[column].count() for column in _LIMITS)
 
 
 def _trips(spec: Spec, dataset: Dataset) -> pl.DataFrame:

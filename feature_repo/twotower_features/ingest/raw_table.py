@@ -1,5 +1,6 @@
 """A user's table on its way to being clean. Each row remembers its file and its number there."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,14 +10,16 @@ from typing import Self
 import polars as pl
 
 from twotower_core.errors import InputError
+from twotower_core.redaction import without_credentials
 from twotower_core.spec.signature import KindName
 from twotower_core.spec.tables import Source
+from twotower_features.ingest.personal import PersonalColumns
 from twotower_features.ingest.rejects import FILE, ROW, Rejects, SetAside
-from twotower_features.ingest.sources.files import shown
 from twotower_features.ingest.values import cells
 from twotower_features.ingest.values.times import to_times
 
 _LONGEST_SHOWN = 60
+_PRIVATE = "[private]"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class RawTable:
     rejects: Rejects
     header: tuple[str, ...]  # Every column in the files, whether it was read or not.
     raw: pl.DataFrame  # The columns that were asked for, under those names, with `FILE` and `ROW`.
+    personal: PersonalColumns
     clean: pl.DataFrame = field(default_factory=pl.DataFrame)  # What `add` was given.
 
     def __len__(self) -> int:
@@ -34,6 +38,11 @@ class RawTable:
 
     def __contains__(self, column: str) -> bool:
         return column in self.raw
+
+    @property
+    def path(self) -> str:
+        """The source's path, for messages."""
+        return without_credentials(self.source.path)
 
     @property
     def columns(self) -> list[str]:
@@ -84,13 +93,32 @@ class RawTable:
     def cite(self, rows: pl.Series, *columns: str) -> str:
         """The first of some rows, as in "orders.csv row 812: `lat` is `205.2`"."""
         row = self.raw.slice(rows.arg_true()[0], 1)
-        values = (f"`{name}` is {_quoted(cells.as_written(row[name])[0])}" for name in columns)
-        return f"{row[FILE][0]} row {row[ROW][0]}: {' and '.join(values)}".removesuffix(": ")
+        values = (
+            f"`{name}` is {self.quote(name, cells.as_written(row[name])[0])}" for name in columns
+        )
+        file = re.sub(
+            r"([^/=]+)=[^/]*(?=/)",
+            lambda folder: f"{folder[1]}={_PRIVATE}" if folder[1] in self.personal else folder[0],
+            row[FILE][0],
+        )
+        return f"{file} row {row[ROW][0]}: {' and '.join(values)}".removesuffix(": ")
 
-    def doubt(self, rows: pl.Series, among: int, problem: str, outcome: str) -> None:
-        """Warn of a problem with some cells, or stop if too many have it."""
+    def quote(self, column: str, cell: str | None) -> str:
+        """A cell as messages show it: never a user's id or search text, even in another column."""
+        if cell is None:
+            return "empty"
+        if column in self.personal or self._repeats_personal(cell):
+            return _PRIVATE
+        printable = "".join(each if each.isprintable() else " " for each in cell[:_LONGEST_SHOWN])
+        return f"`{printable}{'...' if len(cell) > _LONGEST_SHOWN else ''}`"
+
+    def doubt(
+        self, rows: pl.Series, among: int, problem: str, outcome: str, *, fault: bool = True
+    ) -> None:
+        """Warn of a problem with some cells, or stop if it is a fault and too many have it."""
         count = f"({rows.sum():,} of {among:,} rows)"
-        if rows.sum() > ceil(self.source.max_set_aside * among) or rows.sum() == among:
+        too_many = rows.sum() > ceil(self.source.max_set_aside * among) or rows.sum() == among
+        if fault and too_many:
             raise InputError(f"{problem} {count}")
         self.rejects.warnings.append(f"{problem} {outcome} {count}")
 
@@ -125,7 +153,7 @@ class RawTable:
         entries.sort(key=lambda entry: -entry.rows.height)
         faults = [entry for entry in entries if entry.fault]
         faulty, limit = sum(entry.rows.height for entry in faults), self.source.max_set_aside
-        path, total = shown(self.source.path), faulty + len(self)
+        path, total = self.path, faulty + len(self)
         if faulty > limit * total:
             raise InputError(
                 f"{faulty:,} of {total:,} rows in {path} cannot be used, more than the "
@@ -137,6 +165,12 @@ class RawTable:
             raise InputError(f"{path} has no rows to use. {reasons}".strip())
         self.rejects.warnings.extend(f"Set aside from {self.key}: {_described(e)}" for e in faults)
         return self
+
+    def _repeats_personal(self, cell: str) -> bool:
+        """Whether a cell is a value of a personal column, or has one among its words."""
+        words = [word for word in re.split(r"[\s,;|]+|_", cell) if len(word) > 3]
+        personal = (self.raw[name] for name in self.columns if name in self.personal)
+        return any(cells.as_written(each).is_in([cell, *words]).any() for each in personal)
 
     def _readable(self, column: str, values: pl.Series, problem: str) -> pl.Series:
         raw = self.raw[column]
@@ -155,10 +189,3 @@ class RawTable:
 def _described(entry: SetAside) -> str:
     count = f"{entry.rows.height:,} {'row' if entry.rows.height == 1 else 'rows'}"
     return f"{count} {entry.reason}" + (f", such as {entry.fault}" if entry.fault else ".")
-
-
-def _quoted(value: str | None) -> str:
-    if value is None:
-        return "empty"
-    printable = "".join(each if each.isprintable() else " " for each in value[:_LONGEST_SHOWN])
-    return f"`{printable}{'...' if len(value) > _LONGEST_SHOWN else ''}`"

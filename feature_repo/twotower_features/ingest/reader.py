@@ -13,9 +13,12 @@ from twotower_core.data.dataset import EVENTS, Dataset, conform
 from twotower_core.errors import InputError
 from twotower_core.spec import Spec
 from twotower_features.ingest.loader import Loader
+from twotower_features.ingest.personal import personal_columns
 from twotower_features.ingest.plausibility import out_of_reach
 from twotower_features.ingest.rejects import IdTest
-from twotower_features.ingest.tables.events import read_events
+from twotower_features.ingest.sections import sections
+from twotower_features.ingest.tables.columns import dataset_columns
+from twotower_features.ingest.tables.events import UnusedEvents, read_events
 from twotower_features.ingest.tables.items_and_users import read_items, read_users
 
 if TYPE_CHECKING:
@@ -50,6 +53,11 @@ class DataSummary(BaseModel):
 class IngestResult:
     dataset: Dataset
     summary: DataSummary
+    unused: UnusedEvents
+    joined: Mapping[str, Mapping[str, str]]  # By table and column of the dataset: the joined path.
+    erasures: int = 0  # How many users have ever been erased.
+    withheld: int = 0  # How many events were left out as erased or retracted.
+    is_extra: bool = False  # Read for an earlier release, beside the spec's own reading.
 
 
 def read_dataset(
@@ -66,15 +74,14 @@ def read_dataset(
     to the CSV file `set_aside_to`, also when there are so many that reading stops, but for those
     of users who are `erased`.
     """
-    loader = Loader(spec.folder, spec.timezone, frames or {})
+    loader = Loader(spec.folder, spec.timezone, frames or {}, personal_columns(spec))
     rejects = loader.rejects
 
     def write_set_aside(path: Path) -> None:
-        ids = {"events": spec.events.user} | ({"users": spec.users.id} if spec.users else {})
-        (rejects.without(ids, erased) if erased else rejects).write(path)
+        (rejects.without(loader.personal, erased) if erased else rejects).write(path)
 
     try:
-        dataset = _read(loader, spec, cutoff)
+        dataset, unused = _read(loader, spec, cutoff)
     except InputError as error:
         if not (set_aside_to and any(entry.fault for entry in rejects.entries)):
             raise
@@ -98,21 +105,29 @@ def read_dataset(
         out_of_reach=share,
         warnings=list(dict.fromkeys(rejects.warnings)),
     )
-    return IngestResult(dataset, summary)
+    joined = {
+        table: {
+            column: loader.joined[table, source]
+            for column, source in dataset_columns(section).items()
+            if (table, source) in loader.joined
+        }
+        for table, section in sections(spec).items()
+    }
+    return IngestResult(dataset, summary, unused, joined)
 
 
-def _read(loader: Loader, spec: Spec, cutoff: datetime | None) -> Dataset:
+def _read(loader: Loader, spec: Spec, cutoff: datetime | None) -> tuple[Dataset, UnusedEvents]:
     listing = read_items(loader, spec.items) if spec.items else None
     users = read_users(loader, spec.users) if spec.users else None
-    events = read_events(loader, spec.events, listing, cutoff)
+    events, unused = read_events(loader, spec.events, listing, cutoff)
     if users is not None and not users["id"].is_in(events["user"].implode()).any():
         loader.rejects.warnings.append(
-            f"No user with events has a profile: ids look like `{events['user'][0]}` in "
-            f"`events.user` and like `{users['id'][0]}` in `users.id`."
+            "No user with events has a profile. Ids must be written alike in `events.user` and "
+            "`users.id`, with their leading zeros."
         )
     if not spec.events.kind:
         events = events.with_columns(kind=pl.lit(spec.events.default_kind))
     items = listing.items if listing else events.select(id=pl.col("item").unique())
     # The events are in order already, and sorting them again would take longer than reading.
     dataset = Dataset.of(spec, events.clear(), items, users)
-    return replace(dataset, events=conform(events, EVENTS, spec.events.feature_columns))
+    return replace(dataset, events=conform(events, EVENTS, spec.events.feature_columns)), unused

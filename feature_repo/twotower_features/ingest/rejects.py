@@ -8,10 +8,13 @@ from typing import Self
 import polars as pl
 
 from twotower_core.runtime.files import atomic
+from twotower_features.ingest.personal import PersonalColumns
 from twotower_features.ingest.values.cells import as_written, to_labels
 
 # Where a row came from. No header has these names.
 FILE, ROW = "\0file", "\0row"
+
+OVERFLOW = "with more cells than the header"  # So any cell may be in the wrong column.
 
 IdTest = Callable[[pl.Series], pl.Series]
 
@@ -36,17 +39,20 @@ class Rejects:
             counts[reason] = counts.get(reason, 0) + entry.rows.height
         return counts
 
-    def without(self, columns: Mapping[str, str], is_hidden: IdTest) -> Self:
-        """Less the rows of some ids. `columns` names the column of those ids, by table."""
+    def without(self, personal: Mapping[str, PersonalColumns], is_erased: IdTest) -> Self:
+        """Less the rows of erased users. A row that may be anybody's keeps only its origin."""
 
-        def shown(entry: SetAside) -> SetAside:
-            column = columns.get(entry.table)
-            if column is None or column not in entry.rows:
-                return entry
-            hidden = is_hidden(to_labels(entry.rows[column]).fill_null(""))
-            return replace(entry, rows=entry.rows.filter(~hidden))
+        def cleared(entry: SetAside) -> SetAside:
+            columns, rows = personal.get(entry.table, PersonalColumns()), entry.rows
+            ids = [rows[name] for name in columns.ids if name in rows]
+            if ids:
+                erased = [is_erased(to_labels(each).fill_null("")) for each in ids]
+                rows = rows.filter(~pl.any_horizontal(erased))
+            if columns.rows_are_personal and (not ids or entry.reason == OVERFLOW):
+                rows = rows.select(FILE, ROW)
+            return replace(entry, rows=rows)
 
-        return replace(self, entries=[shown(entry) for entry in self.entries])
+        return replace(self, entries=[cleared(entry) for entry in self.entries])
 
     def write(self, path: Path) -> None:
         """A CSV file of the rows set aside: their origin, the reason, and the cells read."""

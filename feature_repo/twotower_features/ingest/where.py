@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import polars as pl
 
 from twotower_core.errors import InputError
+from twotower_features.ingest.personal import without_cells
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.values import cells
 
@@ -75,6 +76,8 @@ class Condition:
                 holds = relation.project(f"({self.sql}\n)::BOOLEAN").pl().to_series()
             except duckdb.Error as error:
                 problem = str(error).partition("\n")[0]
+                if not isinstance(error, duckdb.BinderException | duckdb.CatalogException):
+                    problem = f"{without_cells(error)}. Check the types of its columns."
                 raise InputError(f"`{self.key}` cannot be applied: {problem}") from None
         if len(holds) != len(table):
             raise InputError(f"`{self.key}` must be true or false for each row on its own.")

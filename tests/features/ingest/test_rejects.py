@@ -137,3 +137,19 @@ def test_events_are_sorted_and_distinct_as_a_dataset_promises(tmp_path_factory, 
     assert_frame_equal(reading.dataset.events, Dataset.of(spec, frame.unique(EVENT_KEY)).events)
     assert reading.summary.events + sum(reading.summary.set_aside.values()) == len(rows)
     assert reading.summary.users == frame["user"].n_unique()
+
+
+def test_events_of_delisted_items_and_shelves_are_no_fault(tmp_path):
+    write(tmp_path, orders=orders(item="aaabbbbbbb", shop="1221111111"), stores="id,shop\na,1\n")
+    reading = read(tmp_path, {"group": "shop"}, {"groups": "shop"})
+    assert (reading.summary.events, reading.unused.delisted.height) == (3, 7)
+    assert "row 5: `item` is `b`, an item that is not in the" in reading.summary.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("items", "message"), [("xyz", "ids look like `01`"), ("123", "has `01`.*leading zeros")]
+)
+def test_ids_that_do_not_match_the_catalogue_are_refused(tmp_path, items, message):
+    write(tmp_path, orders=orders(item=items), stores="id\n01\n02\n3\n")
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, items={})

@@ -89,7 +89,10 @@ def test_a_join_brings_coordinates_and_never_multiplies_events(tmp_path):
     write(tmp_path, orders=log, addresses=ADDRESSES)
     reading = read(tmp_path, JOINED)
     assert reading.dataset.events["lat"].to_list() == [40.8, 40.7, None]
-    assert "row 4: `user` is `bob` and `no` is `1.0`, which no row" in reading.summary.warnings[0]
+    assert (
+        "row 4: `user` is [private] and `no` is [private], which no row"
+        in reading.summary.warnings[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,7 +100,7 @@ def test_a_join_brings_coordinates_and_never_multiplies_events(tmp_path):
     [
         (
             ADDRESSES + "ann,2,41,-73\n",
-            "addresses.csv row 5: `user` is `ann` and `no` is `2`, a dup",
+            "addresses.csv row 5: `user` is .private. and `no` is .private., a dup",
         ),
         (ADDRESSES.replace("ann", "cat"), "Nor does any other row match"),
         (ADDRESSES.replace("no", "number"), "`no` in addresses.csv, which `events.join.using`"),

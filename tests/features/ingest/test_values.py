@@ -50,7 +50,7 @@ def test_a_float_export_matches_the_catalogue(tmp_path):
 
 def test_ids_that_lost_digits_are_refused(tmp_path):
     write(tmp_path, orders=orders(user=["5", "1.23457E+18"]))
-    with pytest.raises(InputError, match=r"row 3: `user` is `1.23457E.18`, an id that lost digits"):
+    with pytest.raises(InputError, match=r"row 3: `user` is .private., an id that lost digits"):
         read(tmp_path)
     frame = pl.DataFrame({"user": [2.0**60], "item": "a", "time": MOMENT})
     with pytest.raises(InputError, match="an id that lost digits"):

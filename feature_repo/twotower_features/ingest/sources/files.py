@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 import fsspec
 
 from twotower_core.errors import InputError, TwotowerError, suggestion
+from twotower_core.redaction import without_credentials
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _TABLES = {".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson", ".xlsx", *_COMPRESSIONS}
@@ -38,7 +39,7 @@ class File:
 
 def find_files(path: str, folder: Path) -> list[File]:
     """The file at a path, the tables in a folder, or what a glob matches, in order of name."""
-    name = shown(path)
+    name = without_credentials(path)
     with _explained(name):
         if "://" in path:
             system, root = fsspec.url_to_fs(path, use_listings_cache=False)
@@ -60,12 +61,7 @@ def find_files(path: str, folder: Path) -> list[File]:
             beside = (each.name for each in (folder / path).parent.glob("*"))
             hint = suggestion(Path(path).name, beside) or f" Paths are relative to {folder}."
         raise InputError(f"There is no file at {name}.{hint}")
-    return [File(shown(each.removeprefix(prefix)), system, each) for each in paths]
-
-
-def shown(path: str) -> str:
-    """A path without the password or the signature that a URL may carry."""
-    return re.sub(r"(?<=://)[^/]*@|\?\w+=.*", "", path)
+    return [File(without_credentials(each.removeprefix(prefix)), system, each) for each in paths]
 
 
 def _tables_at(system: fsspec.AbstractFileSystem, path: str) -> list[str]:
@@ -90,6 +86,6 @@ def _explained(name: str) -> Iterator[None]:
     except ImportError as error:
         raise InputError(f"Cannot read {name}: {error}. S3 needs the `s3` extra.") from None
     except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"Cannot read {name}: {shown(str(error))}") from None
+        raise InputError(f"Cannot read {name}: {error}") from None
     except Exception as error:  # Each store's client has exceptions of its own.
-        raise TwotowerError(f"Cannot read {name}: {shown(str(error))}") from None
+        raise TwotowerError(f"Cannot read {name}: {error}") from None

@@ -24,6 +24,18 @@ def named(key: str, section: tables.Source, *parts: str) -> dict[str, str]:
     return names
 
 
+def dataset_columns(section: tables.Table) -> dict[str, str]:
+    """The optional columns of a `Dataset` that a section's own columns fill, with those."""
+    keys = ("session", "value", "query", "group", "label", "radius_km", "available", "groups")
+    sources = {key: getattr(section, key, None) for key in keys}
+    if location := getattr(section, "location", None):
+        sources["lat"] = location.lat
+    if listed := getattr(section, "listed", None):
+        sources["listed_from"] = listed.since
+    sources |= zip(section.feature_columns, section.features, strict=True)
+    return {column: source for column, source in sources.items() if isinstance(source, str)}
+
+
 def tag_columns(section: tables.Table) -> list[str]:
     return [name for name, kind in section.features.items() if kind == "tags"]
 
@@ -47,7 +59,9 @@ def _warn_of_look_alikes(table: RawTable, categories: pl.Series) -> None:
     names = categories.unique().drop_nulls().sort()
     folded = names.str.normalize("NFKC").str.to_lowercase()
     if (alike := folded.is_duplicated()).any():
-        first, second, *_ = names.filter(folded == folded.filter(alike)[0])
+        pair = names.filter(folded == folded.filter(alike)[0]).head(2)
+        first, second = (table.quote(categories.name, name) for name in pair)
         table.rejects.warnings.append(
-            f"`{categories.name}` has both `{first}` and `{second}`, which count as two categories."
+            f"{table.cite(categories == pair[1])}: `{categories.name}` has both {first} and "
+            f"{second}, which differ only in case or form and count as two categories."
         )

@@ -1,18 +1,23 @@
 """The table of events."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from typing import Self
 
 import polars as pl
 
-from twotower_core.data.dataset import EVENT_KEY
 from twotower_core.errors import InputError
 from twotower_core.spec.signature import Kinds
 from twotower_core.spec.tables import Events
 from twotower_features.ingest.joins import assemble
 from twotower_features.ingest.loader import Loader
 from twotower_features.ingest.raw_table import RawTable
-from twotower_features.ingest.sources.files import shown
+from twotower_features.ingest.rejects import IdTest
+from twotower_features.ingest.tables.catalogue_match import (
+    event_keys,
+    in_catalogue,
+    question_groups,
+)
 from twotower_features.ingest.tables.columns import named, read_features, tag_columns, warn_of_empty
 from twotower_features.ingest.tables.items_and_users import ItemTable
 from twotower_features.ingest.tables.places import read_places
@@ -20,12 +25,32 @@ from twotower_features.ingest.values.cells import is_placeholder
 
 _EARLIEST = datetime(1980, 1, 1, tzinfo=UTC)  # Earlier times are what systems write for "unknown".
 _CLOCK_ERROR = timedelta(days=1)
+_WHO_WHAT_WHEN = ("user", "item", "time")
+
+
+@dataclass(frozen=True)
+class UnusedEvents:
+    """The `user`, `item` and `time` of sound events that a `Dataset` leaves out.
+
+    The export still has them, so validation does not count them as lost.
+    """
+
+    delisted: pl.DataFrame  # Their item is not in the catalogue.
+    left_out: pl.DataFrame  # Their item is left out by `items.where`.
+    other_kinds: pl.DataFrame  # Their kind has no weight, or they repeat an event.
+
+    def without(self, is_erased: IdTest) -> Self:
+        """Less the events of erased users."""
+        return type(self)(*(each.filter(~is_erased(each["user"])) for each in vars(self).values()))
+
+    def __len__(self) -> int:
+        return sum(each.height for each in vars(self).values())
 
 
 def read_events(
     loader: Loader, events: Events, listing: ItemTable | None, cutoff: datetime | None
-) -> pl.DataFrame:
-    """Sorted by `EVENT_KEY` and unique on it."""
+) -> tuple[pl.DataFrame, UnusedEvents]:
+    """The events, sorted by `EVENT_KEY` and unique on it, and the sound ones that are not used."""
     parts = ("user", "item", "time", "date", "location", "session", "value", "kind", "query")
     columns = named("events", events, *parts, "group", "features")
     table = assemble(loader, "events", events, columns, lists=tag_columns(events))
@@ -33,15 +58,21 @@ def read_events(
     if events.date:
         table = _with_dates(table, events.date, events.time)
     table = _with_times(table, events.time, cutoff)
+    other_kinds = []
     if events.kind:
         table = _with_kinds(table, events, events.kind)
+        unweighted = table.keep(table.clean["kind"].is_null())
+        unweighted = unweighted.add(
+            user=unweighted.labels(events.user), item=unweighted.labels(events.item)
+        )
+        other_kinds.append(unweighted.clean.select(_WHO_WHAT_WHEN).drop_nulls())
+        table = table.skip(table.clean["kind"].is_null(), "with a kind that has no weight")
     table = table.add(user=table.ids(events.user), item=table.ids(events.item))
     advice = f"To leave out guests, set `events.where` to '\"{events.user}\" IS NOT NULL'."
     table = table.reject(table.clean["user"].is_null(), "with no user", advice=advice)
     table = table.reject(table.clean["item"].is_null(), "with no item")
-    if listing:
-        table = _in_catalogue(table, events.item, listing)
-    warn_of_empty(table.settle())
+    table, gone = in_catalogue(table, events.item, listing)
+    warn_of_empty(table)
 
     table = table.add(**read_features(table, events))
     if events.location:
@@ -54,13 +85,17 @@ def read_events(
         table = table.add(query=table.text(events.query))
     if events.group:
         table = table.add(group=table.ids(events.group))
-        _question_groups(table, events.group, listing)
+        question_groups(table, events.group, listing)
     users = table.clean["user"].unique()
     _question_users(table, events.user, users)
-    order = _distinct_in_order(table, users)
+    order, repeats = _distinct_in_order(table, users)
     clean = table.clean
     del table  # Its raw columns would double the peak of memory.
-    return clean[order]
+    return clean[order], UnusedEvents(
+        delisted=gone.filter(~pl.col("left_out")).select(_WHO_WHAT_WHEN),
+        left_out=gone.filter("left_out").select(_WHO_WHAT_WHEN),
+        other_kinds=pl.concat([*other_kinds, clean.select(_WHO_WHAT_WHEN)[repeats]]),
+    )
 
 
 def _with_dates(table: RawTable, date: str, time: str) -> RawTable:
@@ -73,7 +108,7 @@ def _with_dates(table: RawTable, date: str, time: str) -> RawTable:
 def _with_times(table: RawTable, column: str, cutoff: datetime | None) -> RawTable:
     if len(table) and not table.raw[column].count():
         raise InputError(
-            f"`{column}` is empty in every row of {shown(table.source.path)}. "
+            f"`{column}` is empty in every row of {table.path}. "
             "Events need times: history and evaluation depend on their order."
         )
     table = table.add(time=table.times_or_null(column))
@@ -90,7 +125,7 @@ def _with_times(table: RawTable, column: str, cutoff: datetime | None) -> RawTab
     if cutoff and len(table):
         table = table.keep(table.clean["time"] < cutoff.astimezone(UTC))
         if not len(table):
-            raise InputError(f"{shown(table.source.path)} has no events before {cutoff}.")
+            raise InputError(f"{table.path} has no events before {cutoff}.")
     return table
 
 
@@ -100,62 +135,26 @@ def _with_kinds(table: RawTable, events: Events, kinds: Kinds) -> RawTable:
     table = table.add(kind=written.replace_strict(meant, return_dtype=pl.String))
     if others := sorted(each for each, kind in meant.items() if kind is None):
         problem = f"`{kinds.column}` has kinds that `events.kind.weights` lacks: "
-        problem += ", ".join(f"`{each}`" for each in others[:10])
+        problem += ", ".join(table.quote(kinds.column, each) for each in others[:10])
         if len(others) == len(meant):
             raise InputError(f"{problem}. It has no others.")
         table.rejects.warnings.append(f"{problem}. Their rows are set aside.")
-    return table.skip(table.clean["kind"].is_null(), "with a kind that has no weight")
-
-
-def _in_catalogue(table: RawTable, column: str, listing: ItemTable) -> RawTable:
-    ids = listing.items["id"]
-    table = table.add(listed=table.clean["item"].is_in(ids.implode()))
-    if table.clean["listed"].all():
-        return table
-    left_out = ~table.clean["listed"] & table.clean["item"].is_in(listing.left_out.implode())
-    table = table.skip(left_out, "with an item left out by `items.where`")
-
-    unknown = ~table.clean["listed"]
-    example = _loosely(table.clean["item"].filter(unknown).head(1))
-    alike = ids.filter(_loosely(ids).is_in(example.implode()))
-    advice = (
-        f"The catalogue has `{alike[0]}`, but ids must be written alike, with their leading zeros."
-        if len(alike)
-        else f"The catalogue's ids look like `{ids[0]}`."
-    )
-    return table.reject(unknown, "with an item that is not in the catalogue", column, advice=advice)
-
-
-def _loosely(ids: pl.Series) -> pl.Series:
-    return ids.str.to_lowercase().str.strip_chars_start("0").str.strip_suffix(".0")
-
-
-def _question_groups(table: RawTable, column: str, listing: ItemTable | None) -> None:
-    if listing is None or "groups" not in listing.items:
-        table.rejects.warnings.append(
-            "`events.group` narrows nothing until `items.groups` says what is in each group."
-        )
-        return
-    group = table.clean["group"]
-    if (unknown := ~group.is_in(listing.items["groups"].explode().unique().implode())).any():
-        problem = (
-            f"{table.cite(unknown, column)}, an unknown group: no item of `items.groups` is in it."
-        )
-        table.doubt(unknown, group.count(), problem, "Such events count as made on no shelf.")
+    return table
 
 
 def _question_users(table: RawTable, column: str, users: pl.Series) -> None:
     if len(odd := users.filter(is_placeholder(users))):
         rows = table.clean["user"].is_in(odd.implode())
         table.rejects.warnings.append(
-            f"{table.cite(rows, column)}, which is read as an id. If it means no user, list it "
-            f"under `events.missing`. ({rows.sum():,} of {len(table):,} rows)"
+            f"{table.cite(rows)}: `{column}` is a word that often means no value, which is read as "
+            "an id. If it means no user, list it under `events.missing`. "
+            f"({rows.sum():,} of {len(table):,} rows)"
         )
 
 
-def _distinct_in_order(table: RawTable, users: pl.Series) -> pl.Series:
-    """The position of the first row with each key, in order. Codes sort faster than text."""
-    keys = table.clean.select(name for name in EVENT_KEY if name in table.clean)
+def _distinct_in_order(table: RawTable, users: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """The position of the first row with each key, in order, and those of the other rows."""
+    keys = event_keys(table)  # As codes, which sort faster than text.
     names = {"user": users} | {name: keys[name].unique() for name in keys.columns[2:]}
     keys = keys.with_columns(
         pl.col(name).cast(pl.Enum(values.sort())).to_physical() for name, values in names.items()
@@ -166,4 +165,4 @@ def _distinct_in_order(table: RawTable, users: pl.Series) -> pl.Series:
     if repeats.any():
         rows = pl.repeat(False, len(table), eager=True).scatter(keys["at"].filter(repeats), True)
         table.record(rows, "with a duplicate of an earlier event")
-    return keys["at"].filter(~repeats)
+    return keys["at"].filter(~repeats), keys["at"].filter(repeats)

@@ -10,7 +10,6 @@ from twotower_features.ingest.joins import assemble
 from twotower_features.ingest.loader import Loader
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.rejects import FILE, ROW
-from twotower_features.ingest.sources.files import shown
 from twotower_features.ingest.tables.columns import named, read_features, tag_columns, warn_of_empty
 from twotower_features.ingest.tables.opening_hours import load_hours, to_timetables
 from twotower_features.ingest.tables.places import read_places
@@ -113,7 +112,7 @@ def _about(table: RawTable, column: str, ids: pl.Series) -> RawTable:
     unknown = ~table.clean["id"].is_in(ids.implode())
     if len(table) and unknown.all():
         raise InputError(
-            f"No item in {shown(table.source.path)} is in the catalogue, whose ids look like "
+            f"No item in {table.path} is in the catalogue, whose ids look like "
             f"`{ids[0]}`. {table.cite(unknown, column)}. Check `{table.key}.item`."
         )
     return table.skip(unknown, "with an item that is not in the catalogue").settle()
