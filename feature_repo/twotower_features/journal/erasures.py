@@ -50,6 +50,9 @@ class Erasures:
         found = [user for user in distinct if erased.intersection(map(_pseudonym, spellings(user)))]
         return users.is_in(found)
 
+    def count(self) -> int:
+        return len({*self.database.members(ERASED), *(file.name for file in self._files())})
+
     def catch_up(self) -> None:
         """Apply the erasures that the database missed, as one that is new or restored has."""
         if missed := {file.name for file in self._files()} - {*self.database.members(ERASED)}:

@@ -120,6 +120,11 @@ class Journal:
         retracted = matches(self.retractions(), events, self._signature)["row"]
         return self.erased(events["user"]).scatter(retracted, True)
 
+    def erasures(self) -> int:
+        """How many users have ever been erased."""
+        self.catch_up()
+        return self._erasures.count()
+
     def withhold(self, dataset: Dataset) -> Dataset:
         """The dataset without erased users and retracted events; the same object if it has none."""
         events, users = dataset.events, dataset.users
