@@ -14,7 +14,9 @@ from twotower_core.spec.signature import KindName
 from twotower_features.ingest.tables.columns import dataset_columns
 from twotower_features.validation.samples import owners, stable_hash
 
-SHRUNK, UNIFORM = "has not shrunk in scale", "has not become one value"
+SHRUNK = "has not shrunk in scale"
+UNIFORM = "has not become one value"
+REPLACED = "still has its usual values"
 
 _SEVERAL = 5  # Owners. What fewer have is neither evidence, nor ours to keep.
 _EVIDENCE = 10  # With fewer to be expected, finding none may be chance.
@@ -103,7 +105,7 @@ class ColumnSummary(BaseModel):
         if len(self.common) > 1 and min(held, now.holders) >= 2 * _EVIDENCE:
             gone = sum(count for token, count in self.common.items() if token not in now.tokens)
             detail = f"{gone / held:.0%} of its commonest values no longer occur"
-            yield Change("still has its usual values", gone / held, _MOST_REPLACED, detail)
+            yield Change(REPLACED, gone / held, _MOST_REPLACED, detail)
 
 
 def _magnitude(rows: pl.DataFrame) -> tuple[float, float] | None:

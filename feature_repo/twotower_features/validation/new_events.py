@@ -16,6 +16,7 @@ from twotower_core.spec import Spec
 from twotower_core.spec.signature import KindName
 from twotower_features.ingest.reader import IngestResult
 from twotower_features.validation.columns import (
+    REPLACED,
     SHRUNK,
     UNIFORM,
     Change,
@@ -71,10 +72,12 @@ class NewEvents:
             return
         for name, kind in optional_columns(self.spec.events).items():
             for change in _changes(earlier, new, name, kind):
-                if change.respect == UNIFORM and self._is_shared(name):
-                    continue
                 limit = _limit(change)
                 if change.size > limit:
+                    if change.respect == UNIFORM and self._is_shared(name):
+                        continue
+                    if change.respect == REPLACED and self._is_familiar(new, name, kind):
+                        continue
                     limit = max(limit, 2 * self._usual(name, kind, change.respect))
                 title = f"`{name}` {change.respect}"
                 yield Measure(_TABLE, title, change.size, change.detail, most=limit)
@@ -109,6 +112,12 @@ class NewEvents:
             .row(0)
         )
         return bool((alike or 0) - by_chance > _SHARED * (1 - by_chance))
+
+    def _is_familiar(self, new: pl.DataFrame, name: str, kind: KindName | None) -> bool:
+        """Whether most of the new values have occurred at some earlier time."""
+        past = sample(self.export.dataset.events.filter(pl.col("time") <= self.since))
+        known, now = (ColumnSummary.of(each, name, kind).tokens for each in (past, new))
+        return 2 * len(now & known) > len(now)
 
     def _usual(self, name: str, kind: KindName | None, respect: str) -> float:
         """How far a column has moved between earlier stretches, as the weather does.

@@ -292,3 +292,8 @@ def test_nothing_that_is_stored_names_a_user_or_a_search(series):
         *market().users["diet"],
     }
     assert [value for value in values if value and value in stored] == []
+
+
+def test_any_known_weather_may_be_the_same_for_all_new_events(series):
+    for weather in events()["weather"].unique():
+        series.check(**only_new("weather", pl.lit(weather)))
