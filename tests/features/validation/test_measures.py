@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import polars as pl
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -37,6 +38,7 @@ def failures(before, now, erasures=0):
     ]
 
 
+@pytest.mark.slow
 @FEW
 @given(SEEDS, st.integers(100, 3000), st.integers(0, 10), st.sampled_from(["1", "2", "9"]))
 def test_a_window_may_roll_and_lose_any_erased_user(seed, events, days, user):
