@@ -15,7 +15,7 @@ import polars as pl
 
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.dataset import ITEMS, conform
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.model.score import DISTANCE_SCALES_KM, ItemVectors, Queries
 from twotower_core.ranking import rank
 

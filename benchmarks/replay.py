@@ -19,7 +19,7 @@ import polars as pl
 import yaml
 
 from benchmarks.tasks import FeedQuery, K, Task, save_result
-from twotower.pipeline.record import RunRecord
+from twotower.pipeline.run_record import RunRecord
 from twotower_core.runtime.child_process import child_process
 from twotower_serving.registry.versions import CHALLENGER
 from twotower_training.evaluation.results import similarity_alone

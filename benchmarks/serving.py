@@ -26,7 +26,7 @@ from benchmarks.traffic import Client, Server, latencies_ms, peak_rate, started
 from twotower.simulator import simulate
 from twotower.simulator.simulation import Simulation
 from twotower_core.data.market import Market
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.reach import candidates, reach
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec

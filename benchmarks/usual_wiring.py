@@ -20,7 +20,7 @@ from pymilvus import DataType, MilvusClient
 from twotower_core.data.clock import to_micros
 from twotower_core.data.feature_kinds import KINDS
 from twotower_core.data.history import History
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.model.score import score
 from twotower_core.reach import reach
 from twotower_core.settings import Settings

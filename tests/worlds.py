@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import to_micros
 from twotower_core.data.dataset import ITEMS
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 
 WEEK = 7 * 24 * 60
 TOWNS = {

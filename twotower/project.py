@@ -89,13 +89,13 @@ class Project:
 
     def promote(self, version: str = CHALLENGER) -> str:
         """Make a version, given by number or alias, the champion. Returns its number."""
-        from twotower.operations.promotion import promote
+        from twotower.operations.promote_and_rollback import promote
 
         return promote(self.registry, self._version(version), self._refresh_for)
 
     def rollback(self) -> str:
         """Go back to the previous champion, and hold automatic promotion. Returns its number."""
-        from twotower.operations.promotion import rollback
+        from twotower.operations.promote_and_rollback import rollback
 
         return rollback(self.registry, self._refresh_for)
 
@@ -121,8 +121,8 @@ class Project:
 
         Until the tables have enough of those, its twin is scored on the held-out window.
         """
-        from twotower.evaluation.comparison import compare
-        from twotower.pipeline.readings import read_under
+        from twotower.evaluation.against_baselines import compare
+        from twotower.pipeline.tables_by_signature import read_under
         from twotower_core.data.clock import to_micros
         from twotower_core.data.market import Market
         from twotower_training.evaluation.splitting import held_out

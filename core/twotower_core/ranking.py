@@ -12,7 +12,7 @@ from scipy.spatial import cKDTree
 
 from twotower_core.arrays import Bools, Floats, Ints
 from twotower_core.data.catalogue import Catalogue
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.geo.distance import EARTH_RADIUS_KM
 from twotower_core.model.score import ItemVectors, Queries, locate, score
 from twotower_core.ragged import offsets_of, take_rows

@@ -6,7 +6,7 @@ import numpy as np
 
 from twotower_core.arrays import Bools, Floats, Ints
 from twotower_core.data.catalogue import Catalogue
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.data.shelves import NO_GROUP
 from twotower_core.geo.distance import arc_km
 

@@ -15,7 +15,7 @@ from twotower_core.arrays import Floats
 from twotower_core.data.catalogue import NOT_LISTED, Catalogue
 from twotower_core.data.history import History
 from twotower_core.data.market import Market
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.data.trained_inputs import TrainedInputs
 from twotower_core.model.default_requests import default_requests
 from twotower_core.model.history_features import HistoryFeatures, local_minute

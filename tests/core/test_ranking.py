@@ -8,7 +8,7 @@ from tests.worlds import allowed, as_requests, catalogue_of, km_between, worlds
 from twotower_core import ranking
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.dataset import ITEMS, conform
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.model.score import DISTANCE_SCALES_KM, ItemVectors, Queries, score
 from twotower_core.ragged import offsets_of
 from twotower_core.ranking import rank, rank_by

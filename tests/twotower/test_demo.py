@@ -6,7 +6,7 @@ import pytest
 
 from twotower.demo import sample_request, write_demo
 from twotower_core.data.clock import to_micros
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.data.shelves import NO_GROUP
 from twotower_core.errors import InputError
 from twotower_core.reach import reach

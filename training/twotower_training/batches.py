@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twotower_core.arrays import Floats, Ints
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.data.shelves import NO_GROUP
 from twotower_core.model.history_features import HistoryFeatures, HistorySampling
 from twotower_core.model.score import distance_basis

@@ -19,11 +19,11 @@ from twotower_core.arrays import Floats, Ints
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import EPOCH
 from twotower_core.data.event_log import EventLog
-from twotower_core.data.influence import fair_share
 from twotower_core.data.market import Market
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.data.sessions import Sessions
 from twotower_core.data.trained_inputs import TrainedInputs
+from twotower_core.data.user_limits import fair_share
 from twotower_core.errors import InputError
 from twotower_core.geo.cells import spatial_order
 from twotower_core.model.history_features import local_minute

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from twotower_features.materialization.materialize import materialized_through
 from twotower_features.views import repo_folder
 from twotower_serving.index import snapshots
-from twotower_serving.registry.promotions import Promotion, promotions
+from twotower_serving.registry.promotion_history import Promotion, promotions
 from twotower_serving.registry.versions import Registry
 
 

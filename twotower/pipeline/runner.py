@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from twotower.pipeline.pipelines import PIPELINES, Step
-from twotower.pipeline.record import RunRecord
-from twotower.pipeline.results import Judged, StepResult
+from twotower.pipeline.run_record import RunRecord
 from twotower.pipeline.runs import Run, run_lock
+from twotower.pipeline.step_results import Judged, StepResult
 from twotower_core.errors import RefusedError
 from twotower_core.runtime.files import remove
 from twotower_core.runtime.locks import lock, try_lock

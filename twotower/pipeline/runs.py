@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from twotower.pipeline.record import RunRecord
+from twotower.pipeline.run_record import RunRecord
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.market import Market
 from twotower_core.errors import InputError, TwotowerError
@@ -19,7 +19,7 @@ from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
-from twotower_serving.registry.promotions import promotions
+from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import Registry
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from twotower.pipeline.record import RunRecord
+from twotower.pipeline.run_record import RunRecord
 from twotower.report import charts
 from twotower_core.arrays import Floats
 from twotower_core.data.catalogue import Catalogue

@@ -10,8 +10,8 @@ from twotower_core.arrays import Bools
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.event_log import EventLog
-from twotower_core.data.influence import within_daily_limits
 from twotower_core.data.sessions import Sessions
+from twotower_core.data.user_limits import within_daily_limits
 from twotower_core.spec import Spec
 
 

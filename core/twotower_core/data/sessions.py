@@ -12,7 +12,7 @@ from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.event_log import EventLog
 from twotower_core.data.history import History
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.ragged import offsets_of, owners_of, take_rows
 from twotower_core.spec import Spec
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import DAY, start_of_day
 from twotower_core.data.history import History
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 
 _LEAST_SHARE = 0.02  # Of the sessions or items. From fewer, a place or an hour is not learned.
 

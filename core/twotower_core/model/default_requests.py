@@ -7,7 +7,7 @@ import polars as pl
 
 from twotower_core.data.clock import DAY, MINUTE, local_minutes, zones_at
 from twotower_core.data.history import History
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.data.shelves import NO_GROUP
 
 _NOON = 12 * 60

@@ -4,7 +4,7 @@ import numpy as np
 
 from twotower_core.arrays import Floats, Ints
 from twotower_core.data.history import History
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.geo.distance import EARTH_RADIUS_KM
 from twotower_core.model.input_layout import InputLayout
 

@@ -12,7 +12,7 @@ from twotower_core.arrays import Floats, Ints
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import DAY, MINUTES_IN_WEEK, local_minutes, zones_at
 from twotower_core.data.history import History
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.geo.distance import EARTH_RADIUS_KM
 from twotower_core.model.event_features import EVENT_FEATURES, event_features
 from twotower_core.model.input_layout import InputLayout

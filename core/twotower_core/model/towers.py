@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from twotower_core.arrays import Floats, Ints
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.geo.distance import EARTH_RADIUS_KM
 from twotower_core.model.history_features import REQUEST_FEATURES, HistoryFeatures
 from twotower_core.model.layers import on_device, starting_at, sum_bags, unit

@@ -8,7 +8,7 @@ import polars as pl
 
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.dataset import Dataset
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.errors import InputError
 from twotower_core.geo.distance import arc_km, to_points
 from twotower_core.reach import reach

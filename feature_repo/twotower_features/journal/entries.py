@@ -7,7 +7,7 @@ import orjson
 import polars as pl
 
 from twotower_core.spec.signature import EventInputs, Signature
-from twotower_features.journal.precision import Precision
+from twotower_features.journal.time_precision import Precision
 
 _KEY = {
     "user": pl.String,

@@ -14,7 +14,7 @@ from twotower_core.data.history import History
 from twotower_core.ragged import offsets_of, ranges
 from twotower_core.spec.signature import Signature
 from twotower_features.journal.entries import Entry
-from twotower_features.lookup.merge import NO_EVENTS, EventArrays
+from twotower_features.lookup.live_event_merge import NO_EVENTS, EventArrays
 from twotower_features.online.feast_encoding import decode_lists
 
 Values = Sequence[bytes | None]  # One stored feature, for each request.

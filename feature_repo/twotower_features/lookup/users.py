@@ -17,9 +17,14 @@ from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
 from twotower_features.journal.entries import parse_entries
 from twotower_features.journal.journal import Journal, LiveEvent
-from twotower_features.journal.precision import Precision
+from twotower_features.journal.time_precision import Precision
 from twotower_features.lookup.decoding import Decoder
-from twotower_features.lookup.merge import NO_EVENTS, merge, seen_items, without_retracted
+from twotower_features.lookup.live_event_merge import (
+    NO_EVENTS,
+    merge,
+    seen_items,
+    without_retracted,
+)
 from twotower_features.online.connection import open_database
 from twotower_features.online.database import Feature, FeaturesMissingError, Notes
 from twotower_features.online.feast_encoding import decode

@@ -5,8 +5,8 @@ from twotower_core.spec import Spec
 from twotower_features.journal.erasures import spellings
 from twotower_features.journal.journal import Journal
 from twotower_features.materialization.embeddings import erase_from_export
-from twotower_features.materialization.expiry import erase_expired
-from twotower_features.materialization.pinning import pinned_views
+from twotower_features.materialization.pinned_views import pinned_views
+from twotower_features.materialization.rolling_window import erase_expired
 from twotower_features.materialization.writer import writing
 from twotower_features.views import USER_ID, all_views
 

@@ -15,8 +15,8 @@ from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
 from twotower_features.definitions import register
 from twotower_features.journal.journal import Journal
-from twotower_features.materialization.expiry import expired_events
-from twotower_features.materialization.pinning import pinning
+from twotower_features.materialization.pinned_views import pinning
+from twotower_features.materialization.rolling_window import expired_events
 from twotower_features.materialization.rows import history_rows, item_rows, profile_rows
 from twotower_features.materialization.writer import NEWEST_EVENT, writing
 from twotower_features.offline import OfflineTable

@@ -2,7 +2,7 @@
 
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_features.materialization.pinning import pinned_views
+from twotower_features.materialization.pinned_views import pinned_views
 from twotower_features.materialization.writer import writing
 from twotower_features.offline import OfflineTable
 from twotower_features.views import ITEM_EMBEDDING, USER_EMBEDDING, all_views

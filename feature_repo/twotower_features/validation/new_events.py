@@ -24,7 +24,7 @@ from twotower_features.validation.columns import (
     optional_columns,
 )
 from twotower_features.validation.measures import Measure
-from twotower_features.validation.reach import Reach
+from twotower_features.validation.out_of_reach import Reach
 from twotower_features.validation.samples import sample
 
 _TABLE = "new events"

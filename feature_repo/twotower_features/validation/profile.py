@@ -10,8 +10,8 @@ from twotower_core.data.dataset import Dataset
 from twotower_core.spec import Spec
 from twotower_features.ingest.sections import sections
 from twotower_features.validation.columns import ColumnSummary, optional_columns
-from twotower_features.validation.history import History, last_seen_of
-from twotower_features.validation.reach import Reach
+from twotower_features.validation.lost_events import EventSummary, last_seen_of
+from twotower_features.validation.out_of_reach import Reach
 
 _RARE = 0.02  # A kind as rare as this may come and go.
 _SEVERAL = 5
@@ -23,7 +23,7 @@ class ExportProfile(BaseModel):
     tables_key: str | None = None
     timezone: str | None = None
     weighted_kinds: list[str] | None = None  # Empty if the events have no column of kinds.
-    history: History
+    history: EventSummary
     kinds: list[str]  # The common ones.
     rows: dict[str, float]  # By table.
     columns: dict[str, dict[str, ColumnSummary]]  # By table and column.
@@ -34,7 +34,7 @@ class ExportProfile(BaseModel):
 
     @classmethod
     def of(
-        cls, spec: Spec, dataset: Dataset, samples: dict[str, pl.DataFrame], history: History
+        cls, spec: Spec, dataset: Dataset, samples: dict[str, pl.DataFrame], history: EventSummary
     ) -> Self:
         events = samples["events"]
         kinds = events.group_by("kind").agg(pl.len(), pl.col("user").n_unique())
@@ -62,7 +62,7 @@ class ExportProfile(BaseModel):
         """A profile of 0.1.0 in today's form."""
         if not (isinstance(stored, dict) and {"filled", "rows"} <= stored.keys()):
             return stored
-        history = History.model_validate(stored)
+        history = EventSummary.model_validate(stored)
         history.last_seen = last_seen_of(history.daily_events, history.last_event)
         columns = {
             table: {

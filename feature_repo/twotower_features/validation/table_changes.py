@@ -7,7 +7,7 @@ from math import ceil
 from twotower_core.spec import Spec
 from twotower_features.ingest.reader import IngestResult
 from twotower_features.validation.columns import ColumnSummary
-from twotower_features.validation.history import HistoryChange
+from twotower_features.validation.lost_events import HistoryChange
 from twotower_features.validation.measures import Measure, faded
 from twotower_features.validation.profile import ExportProfile
 

@@ -12,7 +12,7 @@ from twotower_core.spec import Spec
 from twotower_features.ingest.reader import IngestResult
 from twotower_features.validation.checks import Validation
 from twotower_features.validation.expectations import ExpectationRunner
-from twotower_features.validation.history import History, HistoryChange
+from twotower_features.validation.lost_events import EventSummary, HistoryChange
 from twotower_features.validation.measures import Measure
 from twotower_features.validation.new_events import NewEvents, delisted_share
 from twotower_features.validation.profile import ExportProfile, weighted_kinds
@@ -88,13 +88,13 @@ def measure(
     return measures, profile
 
 
-def _history(export: IngestResult, since: date, *, of_any_kind: bool = False) -> History:
+def _history(export: IngestResult, since: date, *, of_any_kind: bool = False) -> EventSummary:
     """The history of the sound events, whether or not their item is in the catalogue."""
     unused = export.unused
     used = export.dataset.events.select(unused.delisted.columns)
     log = [used, unused.delisted, unused.left_out, *([unused.other_kinds] if of_any_kind else [])]
     end = export.summary.last_event
-    return History.of(pl.concat(log), end, export.erasures, export.withheld, since)
+    return EventSummary.of(pl.concat(log), end, export.erasures, export.withheld, since)
 
 
 def _change(

@@ -11,7 +11,7 @@ from twotower_core.data.clock import to_micros, to_utc
 from twotower_core.data.columns import lost_digits
 from twotower_core.data.dataset import TIME
 from twotower_core.data.feature_kinds import CATEGORY, KINDS, NUMBER, TEXT, FeatureKind
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.data.shelves import NO_GROUP
 from twotower_core.errors import InputError
 from twotower_core.spec.signature import Signature

@@ -14,7 +14,7 @@ from twotower_features.online.database import StoreDownError
 from twotower_serving.index.folders import snapshot_for
 from twotower_serving.index.index import Index, open_index
 from twotower_serving.index.snapshots import make_current
-from twotower_serving.registry.promotions import promotions
+from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHAMPION, Registry
 from twotower_serving.retrieval.online_features import OnlineFeatures
 from twotower_serving.retrieval.responses import Degradation

@@ -9,7 +9,7 @@ import polars as pl
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import to_micros
 from twotower_core.data.feature_kinds import KINDS, TEXT, FeatureKind
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.data.shelves import NO_GROUP
 from twotower_core.errors import InputError, suggestion
 from twotower_core.spec import Spec

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from twotower_core.arrays import Bools, Ints
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.errors import TwotowerError
 from twotower_core.model.score import Queries, score
 from twotower_core.ragged import offsets_of

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from twotower_features.validation.columns import ColumnSummary
-from twotower_features.validation.history import History, HistoryChange
+from twotower_features.validation.lost_events import EventSummary, HistoryChange
 from twotower_features.validation.samples import stable_hash
 
 START = datetime(2024, 1, 1, tzinfo=UTC)
@@ -26,8 +26,8 @@ def random_log(seed, events):
 
 def failures(before, now, erasures=0):
     change = HistoryChange(
-        History.of(before, before["time"].max(), 0, 0),
-        History.of(now, now["time"].max(), erasures, 0, START.date()),
+        EventSummary.of(before, before["time"].max(), 0, 0),
+        EventSummary.of(now, now["time"].max(), erasures, 0, START.date()),
         rezoned=False,
     )
     measures = [change.end(), change.size(), *change.overlap()]

@@ -15,7 +15,7 @@ from twotower_features.materialization.materialize import materialize
 from twotower_serving.api.app import create_app
 from twotower_serving.index.index import build_index
 from twotower_serving.index.snapshots import take_snapshot
-from twotower_serving.registry.promotions import promotions
+from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHAMPION, Registry
 from twotower_serving.retrieval.reloader import ReleaseReloader
 

@@ -34,7 +34,7 @@ def test_a_taken_port_is_named_before_anything_starts(simulation, tmp_path):
 
 
 def test_an_operator_retrains_in_airflow_and_promotes_in_mlflow(simulation, tmp_path, page):  # noqa: F811
-    from twotower.pipeline.record import RunRecord
+    from twotower.pipeline.run_record import RunRecord
     from twotower.pipeline.runs import RECORD, runs_folder
 
     schedule = {"features": "0 0 1 5 *", "refresh": None, "retrain": None, "publish": None}

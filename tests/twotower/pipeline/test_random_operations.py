@@ -25,7 +25,7 @@ from twotower.pipeline.runner import run_pipeline
 from twotower.simulator import simulate
 from twotower_core.data.clock import to_micros
 from twotower_core.data.market import Market
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.model.popularity import Popularity
 from twotower_core.ranking import rank
 from twotower_core.runtime.progress import silently

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.conftest import END
 from tests.pages import MARKUP, background, overflows
 from twotower import Project
-from twotower.pipeline.record import RunRecord
+from twotower.pipeline.run_record import RunRecord
 from twotower.report import charts
 from twotower.report.render import render_report
 from twotower_core.data.catalogue import Catalogue

@@ -9,7 +9,7 @@ import polars as pl
 from twotower_core.arrays import Bools, Floats, Ints
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.market import Market
-from twotower_core.data.requests import Requests
+from twotower_core.data.request_batch import Requests
 from twotower_core.data.sessions import Sessions
 from twotower_core.ragged import offsets_of, owners_of, take_rows
 from twotower_core.reach import reach

@@ -7,9 +7,9 @@ import numpy as np
 
 from twotower_core.arrays import Ints
 from twotower_core.data.clock import to_datetime
-from twotower_core.data.influence import fair_share
 from twotower_core.data.market import Market
 from twotower_core.data.sessions import Sessions
+from twotower_core.data.user_limits import fair_share
 from twotower_core.errors import InputError
 from twotower_training.evaluation.ground_truth import GroundTruth
 

@@ -1,23 +1,15 @@
 """Train on Ray Train: on a Ray of our own, or on the cluster that the settings name."""
 
 import hashlib
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from twotower_core.errors import TwotowerError
-from twotower_core.privacy import private_ray
 from twotower_core.release_manifest import sha256_of
-from twotower_core.runtime.child_process import child_process
 from twotower_core.runtime.files import atomic, remove
 from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_training.ray.job import DRIVER, TUNING, JobProgress, TrainingJob
+from twotower_training.ray.embedded import embedded_ray
+from twotower_training.ray.job import JobProgress, TrainingJob
 
 
 def train_on_ray(
@@ -46,7 +38,7 @@ def train_on_ray(
             data=str(folder.absolute()), work=str(work), workers=spec.training.workers
         )
         job.open()
-        running = _embedded(job, settings.folder("logs") / f"ray-{spec.name}.log")
+        running = embedded_ray(job, settings.folder("logs") / f"ray-{spec.name}.log")
 
     status = JobProgress()
     with running as finished:
@@ -67,22 +59,3 @@ def _fingerprint(folder: Path, run_id: str) -> str:
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
         digest.update(sha256_of(path).encode())
     return digest.hexdigest()[:16]
-
-
-@contextmanager
-def _embedded(job: TrainingJob, log: Path) -> Iterator[Callable[[], bool]]:
-    """Start a Ray for this job alone. Yields a short wait that says whether the job is over."""
-    remove(log)
-    # Ray's sockets live in the scratch folder, and their paths have to be short.
-    with TemporaryDirectory(prefix="twotower-", dir="/tmp") as scratch:
-        environment = os.environ | TUNING | private_ray(Path(scratch)) | {"TMPDIR": scratch}
-        command = [sys.executable, "-P", "-m", DRIVER, job.model_dump_json(), scratch]
-        with child_process(command, environment, log) as driver:
-
-            def finished() -> bool:
-                with suppress(subprocess.TimeoutExpired):
-                    if driver.wait(0.25):
-                        raise TwotowerError(f"Training on Ray failed. Its log is {log}.")
-                return driver.returncode is not None
-
-            yield finished

@@ -1,9 +1,9 @@
 """Score the challenger on sessions that neither it nor the champion has learned from."""
 
-from twotower.pipeline.champion import rival
+from twotower.pipeline.comparison_split import rival
 from twotower.pipeline.gate.comparison import FLOORS
-from twotower.pipeline.results import Evaluated, Trained
 from twotower.pipeline.runs import Run
+from twotower.pipeline.step_results import Evaluated, Trained
 from twotower_core.data.clock import to_micros
 from twotower_core.runtime.threads import one_thread
 from twotower_serving.registry.versions import CHALLENGER, CHAMPION

@@ -5,18 +5,13 @@ import polars as pl
 
 from twotower.pipeline.gate.comparison import FLOORS, GateComparison
 from twotower.pipeline.gate.verdict import GateCheck, Outcome, Verdict
-from twotower.pipeline.results import (
-    Indexed,
-    Judged,
-    Registered,
-    Trained,
-)
 from twotower.pipeline.runs import Run
+from twotower.pipeline.step_results import Indexed, Judged, Registered, Trained
 from twotower_core.errors import TwotowerError
 from twotower_core.runtime.threads import one_thread
 from twotower_features.lookup.users import UserStore
 from twotower_serving.index.index import Index
-from twotower_serving.registry.promotions import promotions
+from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHALLENGER, CHAMPION
 from twotower_serving.retrieval.requests import RecommendRequest
 from twotower_serving.retrieval.retriever import Retriever

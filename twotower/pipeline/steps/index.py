@@ -1,7 +1,7 @@
 """Embed the catalogue with the challenger, and load the vectors into Milvus."""
 
-from twotower.pipeline.results import Indexed, Registered
 from twotower.pipeline.runs import Run
+from twotower.pipeline.step_results import Indexed, Registered
 
 
 def index(run: Run, registered: Registered) -> Indexed:

@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from twotower.pipeline.results import StepResult, Validated
 from twotower.pipeline.runs import Run
+from twotower.pipeline.step_results import StepResult, Validated
 from twotower_core.errors import TwotowerError
 from twotower_features.materialization import materialize as features
 

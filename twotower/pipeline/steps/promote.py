@@ -1,10 +1,10 @@
 """Make the challenger the champion, if the gate said so."""
 
-from twotower.pipeline.results import Indexed, Judged, Registered, StepResult, Trained
 from twotower.pipeline.runs import Run
+from twotower.pipeline.step_results import Indexed, Judged, Registered, StepResult, Trained
 from twotower_core.errors import RefusedError
 from twotower_serving.index.snapshots import make_current
-from twotower_serving.registry.promotions import promotions
+from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHAMPION
 
 

@@ -1,8 +1,8 @@
 """Make the published vectors those of the champion."""
 
-from twotower.pipeline.publishing import publish_champion
-from twotower.pipeline.results import StepResult
+from twotower.pipeline.champion_vectors import publish_champion
 from twotower.pipeline.runs import Run
+from twotower.pipeline.step_results import StepResult
 
 
 def publish(run: Run) -> StepResult:

@@ -2,13 +2,9 @@
 
 from collections.abc import Iterator
 
-from twotower.pipeline.champion import working_champion
-from twotower.pipeline.results import (
-    Evaluated,
-    Registered,
-    Trained,
-)
+from twotower.pipeline.comparison_split import working_champion
 from twotower.pipeline.runs import Run
+from twotower.pipeline.step_results import Evaluated, Registered, Trained
 from twotower_core.runtime.files import remove
 from twotower_core.runtime.threads import one_thread
 from twotower_serving.index.catalogue_files import write_catalogue

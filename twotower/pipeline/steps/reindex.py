@@ -1,7 +1,7 @@
 """Give the champion today's catalogue."""
 
-from twotower.pipeline.results import Indexed, StepResult
 from twotower.pipeline.runs import Run
+from twotower.pipeline.step_results import Indexed, StepResult
 from twotower_serving.index.snapshots import make_current
 from twotower_serving.registry.versions import CHAMPION
 

@@ -2,8 +2,8 @@
 
 import time
 
-from twotower.pipeline.results import Indexed, Registered, StepResult
 from twotower.pipeline.runs import WORK, Run, runs_folder
+from twotower.pipeline.step_results import Indexed, Registered, StepResult
 from twotower_core.runtime.files import DRAFT_PREFIX, remove, write_text
 from twotower_features.materialization.pruning import prune
 
@@ -32,7 +32,7 @@ def _report(run: Run) -> str:
 
 def _prune_releases(run: Run) -> None:
     from twotower_serving.index.index import prune_indexes
-    from twotower_serving.registry.promotions import promotions
+    from twotower_serving.registry.promotion_history import promotions
 
     with promotions(run.registry) as history:
         just_replaced = [move.version for move in history.history[-2:]]

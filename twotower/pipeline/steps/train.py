@@ -1,8 +1,8 @@
 """Train a challenger."""
 
-from twotower.pipeline.champion import Contest, plan_contest, rival, working_champion
-from twotower.pipeline.results import Trained
+from twotower.pipeline.comparison_split import Contest, plan_contest, rival, working_champion
 from twotower.pipeline.runs import Run
+from twotower.pipeline.step_results import Trained
 from twotower_core.data.clock import to_datetime, to_micros
 from twotower_core.runtime.files import remove
 from twotower_serving.registry.versions import CHAMPION

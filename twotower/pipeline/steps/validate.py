@@ -1,8 +1,8 @@
 """Read the user's tables, for the spec and for each kept release, and stop if they look broken."""
 
-from twotower.pipeline.readings import read_under
-from twotower.pipeline.results import Validated
 from twotower.pipeline.runs import Run
+from twotower.pipeline.step_results import Validated
+from twotower.pipeline.tables_by_signature import read_under
 from twotower_core.data.market import Market
 from twotower_core.errors import InputError
 from twotower_core.spec import Spec

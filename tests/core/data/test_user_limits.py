@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.training.evaluation.markets import market_of
-from twotower_core.data.influence import MOMENTS_A_DAY, REPEATS_A_DAY, fair_share
+from twotower_core.data.user_limits import MOMENTS_A_DAY, REPEATS_A_DAY, fair_share
 
 MINUTE = 1 / 1440
 

@@ -35,7 +35,7 @@ class Day(BaseModel):
     sketch: list[int]  # A count sketch of the distinct pairs of user and item, which names neither.
 
 
-class History(BaseModel):
+class EventSummary(BaseModel):
     """The events of an export, by UTC day. Erased users and retracted events are not among them."""
 
     daily_events: dict[date, float]
@@ -121,8 +121,8 @@ def last_seen_of(daily_events: dict[date, float], last_event: datetime) -> list[
 class HistoryChange:
     """An export's history against that of an accepted one."""
 
-    before: History
-    now: History
+    before: EventSummary
+    now: EventSummary
     rezoned: bool  # The time zone was edited, so events may have moved to a neighbouring day.
 
     @cached_property
@@ -180,7 +180,7 @@ class HistoryChange:
             yield from self._emptiest_day(recent)
             yield from self._agreement({day: each for day, each in recent.items() if day < last})
 
-    def carried(self) -> History:
+    def carried(self) -> EventSummary:
         """The new history, which still answers for the losses that were tolerated."""
         counts = self.now.daily_events
         losses = {

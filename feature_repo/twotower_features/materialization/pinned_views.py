@@ -16,7 +16,7 @@ import polars as pl
 from twotower_core.data.market import Market
 from twotower_core.runtime.progress import Progress
 from twotower_core.spec.signature import Signature
-from twotower_features.journal.precision import Precision
+from twotower_features.journal.time_precision import Precision
 from twotower_features.materialization.rows import history_rows, profile_rows
 from twotower_features.materialization.writer import Writer
 from twotower_features.online.layout import (

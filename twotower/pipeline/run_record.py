@@ -6,7 +6,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from twotower.pipeline.gate.verdict import Verdict
-from twotower.pipeline.results import StepResult
+from twotower.pipeline.step_results import StepResult
 from twotower_core.errors import TwotowerError
 from twotower_features.ingest.reader import DataSummary
 from twotower_features.validation.checks import Validation

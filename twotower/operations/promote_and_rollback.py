@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from twotower.pipeline.publishing import publish_champion
+from twotower.pipeline.champion_vectors import publish_champion
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.release import Release
 from twotower_features.lookup.users import UserStore
@@ -10,7 +10,7 @@ from twotower_features.online.database import StoreDownError
 from twotower_serving.index.folders import snapshots_of
 from twotower_serving.index.index import Index, ensure_index
 from twotower_serving.index.snapshots import covers, make_current
-from twotower_serving.registry.promotions import promotions
+from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHAMPION, Registry
 
 # Reads the tables for a version, and stores its features and its catalogue.

@@ -13,7 +13,7 @@ import pytest
 from tests.services import free_port, wait_for_port
 from twotower.pipeline.pipelines import Step
 from twotower.pipeline.runner import run_step
-from twotower_serving.registry.promotions import Promotion, Promotions
+from twotower_serving.registry.promotion_history import Promotion, Promotions
 from twotower_serving.registry.versions import Registry
 
 

@@ -4,7 +4,7 @@ from rich.console import Console
 
 from tests.training.evaluation.markets import START
 from twotower.cli.scoreboard import comparison_tables
-from twotower.evaluation.comparison import ABLATIONS, compare
+from twotower.evaluation.against_baselines import ABLATIONS, compare
 from twotower.simulator import simulate
 from twotower_core.data.clock import to_datetime
 from twotower_core.data.market import Market
