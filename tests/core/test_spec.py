@@ -60,6 +60,7 @@ def signed(**sections):
         {"users": {"path": "new", "id": "u", "features": {"age": "category", "plan": "text"}}},
         {"events": {"kind": None, "query": None, "location": {"lat": "y", "lon": "x"}}},
         {"events": {"kind": {"column": "type", "weights": {"buy": 1}}}},
+        {"events": {"query": "search"}},
     ],
 )
 def test_an_edited_spec_can_stand_under_the_earlier_signature(edit):
@@ -70,10 +71,14 @@ def test_an_edited_spec_can_stand_under_the_earlier_signature(edit):
     assert edited.under(signature).folder == Path("folder")
 
 
-def test_a_renamed_column_is_followed_and_a_missing_table_is_named():
-    kinds = {"column": "type", "weights": {"click": 0.2, "order": 1}}
-    renamed = signed(events={"query": "search", "kind": kinds})
-    assert renamed.signature.tables_key == signed().signature.tables_key
-    assert renamed.under(signed().signature) == renamed
+def test_a_missing_table_is_named():
     with pytest.raises(InputError, match="the table `users`"):
         signed(users=None).under(signed().signature)
+
+
+def test_the_order_of_equal_kinds_is_part_of_how_tables_are_read():
+    one, other = (
+        signed(events={"kind": {"column": "k", "weights": dict.fromkeys(order, 1)}}).signature
+        for order in ("ab", "ba")
+    )
+    assert one.tables_key != other.tables_key

@@ -78,6 +78,10 @@ def test_a_cells_neighbours_do_not_change_its_value(dtype):
     assert KINDS["category"].column(column).to_list() == ["3", "3.5", "0.1", None]
 
 
+def test_a_tag_after_a_comma_is_no_decimal_place():
+    assert KINDS["tags"].value("3,0") == KINDS["tags"].value([3.0, 0]) == ["3", "0"]
+
+
 @pytest.mark.slow
 def test_a_trained_model_answers_alike_on_every_path(simulation, tmp_path, monkeypatch):
     import mlflow

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 
 from twotower.pipeline.champion_vectors import publish_champion
+from twotower.pipeline.tables_by_signature import has_fresh_data
 from twotower_core.errors import InputError, TwotowerError
-from twotower_core.release import Release
-from twotower_features.lookup.users import UserStore
-from twotower_features.online.database import StoreDownError
-from twotower_serving.index.folders import snapshots_of
+from twotower_serving.index.folders import newest_snapshot
 from twotower_serving.index.index import Index, ensure_index
-from twotower_serving.index.snapshots import covers, make_current
+from twotower_serving.index.snapshots import make_current
 from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHAMPION, Registry
 
@@ -48,23 +46,10 @@ def _prepare(registry: Registry, version: str, refresh: Refresh) -> Index:
     spec, settings = registry.spec, registry.settings
     release = registry.load(version)
     if champion := registry.resolve(CHAMPION):  # Its catalogue stays, even if no server saw it.
-        for newest in snapshots_of(spec, settings, champion)[:1]:
-            make_current(spec, settings, newest)
-    if not _has_fresh_data(registry, version, release):
+        make_current(spec, settings, newest_snapshot(spec, settings, champion))
+    if not has_fresh_data(spec, settings, version, release.signature):
         refresh(version)
     return ensure_index(spec, settings, version, release)
-
-
-def _has_fresh_data(registry: Registry, version: str, release: Release) -> bool:
-    """Whether the newest catalogue and the features are stored under a release's signature."""
-    spec, settings = registry.spec, registry.settings
-    newest = snapshots_of(spec, settings, version)
-    if not (newest and covers(spec, settings, newest[0], release.signature)):
-        return False
-    try:
-        return UserStore(spec, settings).serves(release.signature)
-    except StoreDownError:  # An outage must not stand in the way of a rollback.
-        return True
 
 
 def _finish(registry: Registry, index: Index) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
+from twotower.pipeline.tables_by_signature import has_fresh_data
 from twotower_core.arrays import Floats
 from twotower_core.data.clock import to_micros
 from twotower_core.runtime.locks import lock
@@ -46,7 +47,7 @@ def publish_champion(
         from twotower_serving.index.index import open_index
 
         release, store = load(version), UserStore(spec, settings)
-        if not store.serves(release.signature):
+        if not has_fresh_data(spec, settings, version, release.signature):
             return f"nothing yet: the features of version {version} wait for the next refresh"
         index = open_index(spec, settings, version, release)
         end = to_micros(newest_event(spec, settings) or release.trained_through) + 1

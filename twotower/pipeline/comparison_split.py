@@ -27,10 +27,10 @@ def working_champion(run: Run, version: str | None) -> Release | None:
     """The champion's release, or None if it cannot be opened: that must not block its successor."""
     if version is None:
         return None
-    run.registry.version(version)  # MLflow being down is another matter.
     try:
         return run.release(version)
     except TwotowerError as error:
+        run.registry.aliases()  # MLflow being down is another matter.
         logger.warning("Going on without the champion. %s", error)
         return None
 

@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from pydantic import TypeAdapter
+
 from twotower.pipeline.run_record import RunRecord
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.market import Market
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 RECORD = "record.json"
 WORK = "work"
 RUNS_KEPT = 10  # Of each pipeline. Every report stays in MLflow.
+
+_SIGNATURES = TypeAdapter(dict[str, Signature])
 
 
 def runs_folder(spec: Spec, settings: Settings) -> Path:
@@ -160,11 +164,22 @@ class Run:
         self._markets[key, market.spec.model.history] = market
 
     def kept_signatures(self) -> dict[str, Signature]:
-        """By version, the champion's first: the signatures that stored data must serve now."""
-        with promotions(self.registry) as history:
-            versions = [*history.kept_versions, *filter(None, [self.record.prepares])]
-        found = {version: self.registry.signature(version) for version in versions}
-        return {version: signature for version, signature in found.items() if signature}
+        """By version, the champion's first: the signatures that stored data must serve now.
+
+        While MLflow is down no alias can move, so features are kept for those last known.
+        """
+        last_known = self.settings.state(self.spec) / "kept-signatures.json"
+        try:
+            with promotions(self.registry) as history:
+                versions = [*history.kept_versions, *filter(None, [self.record.prepares])]
+            found = {version: self.registry.signature(version) for version in versions}
+        except TwotowerError:
+            if self.record.pipeline != "features" or not last_known.exists():
+                raise
+            return _SIGNATURES.validate_json(last_known.read_bytes())
+        kept = {version: signature for version, signature in found.items() if signature}
+        write_text(last_known, _SIGNATURES.dump_json(kept).decode())
+        return kept
 
     def take_snapshot(self) -> str:
         """Store the catalogue for the spec and for every kept release, and give its name."""

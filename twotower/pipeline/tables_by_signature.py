@@ -1,4 +1,4 @@
-"""Reading the tables again for a release whose signature is no longer the spec's."""
+"""The tables and the stored data of a release whose signature may no longer be the spec's."""
 
 from collections.abc import Iterator, Mapping
 from datetime import datetime
@@ -10,7 +10,12 @@ from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
 from twotower_features.export import read_export
+from twotower_features.ingest.loader import MissingColumnError
 from twotower_features.ingest.reader import IngestResult
+from twotower_features.lookup.users import UserStore
+from twotower_features.online.database import StoreDownError
+from twotower_serving.index.folders import newest_snapshot
+from twotower_serving.index.snapshots import covers
 
 
 def read_under(
@@ -20,13 +25,43 @@ def read_under(
     frames: Mapping[str, Any],
     cutoff: datetime | None = None,
 ) -> IngestResult:
-    """The tables as a release reads them, or an `InputError` if they no longer have its inputs."""
-    export = read_export(spec.under(signature), settings, frames, cutoff, set_aside=False)
+    """The tables as a release reads them, or an `InputError` if they no longer have its inputs.
+
+    Where its column of places, kinds or search text is gone, the spec's is its new name.
+    """
+    try:
+        export = read_export(spec.under(signature), settings, frames, cutoff, set_aside=False)
+    except MissingColumnError as error:
+        if (renamed := _renamed(signature, spec.signature, error.key)) == signature:
+            raise
+        return read_under(renamed, spec, settings, frames, cutoff)
     if gone := list(_abandoned(signature, spec.signature, export.dataset)):
         raise InputError(
             f"It reads {', '.join(gone)}, which the spec and the tables no longer have."
         )
     return export
+
+
+def has_fresh_data(spec: Spec, settings: Settings, version: str, signature: Signature) -> bool:
+    """Whether the newest catalogue and the features are stored under a version's signature."""
+    if not covers(spec, settings, newest_snapshot(spec, settings, version), signature):
+        return False
+    try:
+        return UserStore(spec, settings).serves(signature)
+    except StoreDownError:  # An outage must not stand in the way of a rollback.
+        return True
+
+
+def _renamed(signature: Signature, today: Signature, key: str) -> Signature:
+    """The signature with today's column for a place, the kinds or search text, if it has one."""
+    content = signature.model_dump()
+    ours, theirs = content, today.model_dump()
+    *sections, name = key.split(".")
+    for section in sections:
+        ours, theirs = ours.get(section) or {}, theirs.get(section) or {}
+    if isinstance(theirs.get(name), str):
+        ours[name] = theirs[name]
+    return Signature.model_validate(content)
 
 
 def _abandoned(signature: Signature, today: Signature, dataset: Dataset) -> Iterator[str]:

@@ -82,7 +82,7 @@ class Tags(FeatureKind):
 
     def column(self, given: pl.Series) -> pl.Series:
         is_list = isinstance(given.dtype, pl.List | pl.Array)
-        lists = given.cast(pl.List(given.dtype.inner)) if is_list else _split(label_column(given))  # type: ignore[attr-defined]
+        lists = given.cast(pl.List(given.dtype.inner)) if is_list else _split(text_column(given))  # type: ignore[attr-defined]
         rows, tags = _flattened(lists)
         pairs = pl.DataFrame({"row": rows, "tag": label_column(_flat(tags))}).drop_nulls()
         distinct = pairs.group_by("row").agg(pl.col("tag").unique(maintain_order=True))

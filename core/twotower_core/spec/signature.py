@@ -112,16 +112,9 @@ class Signature(StrictModel):
 
     @property
     def tables_key(self) -> str:
-        """A digest that is the same for signatures under which the tables read the same.
-
-        The model's settings do not count, nor which columns hold places, kinds and search text.
-        """
-        parts = [
-            self.timezone,
-            self.feature_columns,
-            self.events.kind and self.events.weights,
-            *map(bool, (self.events.location, self.events.query, self.items.location)),
-        ]
+        """A digest of all but the model's settings: what decides how the tables are read."""
+        # Of kinds with equal weights, their order decides the default.
+        parts = [self.model_dump(exclude={"model"}), self.events.default_kind]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
 

@@ -63,10 +63,7 @@ class Spec(StrictModel):
         return self.users.feature_columns if self.users else {}
 
     def under(self, signature: Signature) -> Self:
-        """This spec with a release's signature in place of its own, to read the tables for it.
-
-        Where both read places, search text or the same kinds, this spec says in which columns.
-        """
+        """This spec with a release's signature in place of its own, to read the tables for it."""
         update: dict[str, Any] = {"timezone": signature.timezone, "model": signature.model}
         for name in ("events", "items", "users"):
             table, needed = getattr(self, name), dict(getattr(signature, name))
@@ -74,15 +71,6 @@ class Spec(StrictModel):
                 if any(needed.values()):
                     raise InputError(f"It reads the table `{name}`, which the spec no longer has.")
                 continue
-            for key in ("location", "query"):
-                if needed.get(key) and getattr(table, key):
-                    del needed[key]
-            if (
-                (kinds := needed.get("kind"))
-                and table.kind
-                and kinds.weights.keys() == table.weights.keys()
-            ):
-                needed["kind"] = kinds.model_copy(update={"column": table.kind.column})
             update[name] = table.model_copy(update=needed)
         return self.model_copy(update=update)
 

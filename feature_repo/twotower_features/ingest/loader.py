@@ -24,6 +24,14 @@ _FOOTER = r"(?i)^((grand )?totals?:?|```)$"
 _COLUMNS_SHOWN = 30
 
 
+class MissingColumnError(InputError):
+    """A table lacks the column that a key of the spec, such as `events.location.lat`, names."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 @dataclass(frozen=True)
 class _Part:
     name: str
@@ -93,7 +101,7 @@ def require(columns: Mapping[str, str], table: RawTable, *joined: RawTable) -> N
             )
             hint = _hint(column, header, quotable=not unnamed)
             asked = f", which `{key}` names" if key else ""
-            raise InputError(f"There is no column `{column}` in {paths}{asked}.{hint}")
+            raise MissingColumnError(f"There is no column `{column}` in {paths}{asked}.{hint}", key)
 
 
 def _hint(column: str, header: Sequence[str], *, quotable: bool) -> str:

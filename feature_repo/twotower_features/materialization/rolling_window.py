@@ -1,7 +1,8 @@
 """The events that have left a rolling export, which users have seen all the same.
 
-The export's window starts at its oldest event. When that start moves on, the events before it are
-taken from the stored histories. Those that a history is too short to list wait in a file.
+A window may keep a few stray old rows, so its edge is taken to reach past its oldest 1%. When the
+events up to that edge change, the stored ones before the new edge that the export lacks have
+expired. They come from the stored histories, and from a file of those that no history lists.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
+from twotower_core.arrays import Ints
 from twotower_core.data.columns import label_column
 from twotower_core.data.dataset import EVENTS, TIME
 from twotower_core.data.market import Market
@@ -23,7 +25,8 @@ from twotower_features.views import USER_HISTORY, USER_ID
 
 _FOLDER = "expiry"
 _EXPIRED, _UNLISTED = "expired.parquet", "unlisted.parquet"
-_STAMP = "twotower"  # In a file's metadata: the window's start, or a checksum of the rows.
+_STAMP = "twotower"  # In a file's metadata: the window's edge, or a checksum of the rows.
+_STRAYS = 0.01
 
 _PAIR = ["user", "item"]
 _SCHEMA = {name: EVENTS[name] for name in (*_PAIR, "kind", "time")}
@@ -40,30 +43,32 @@ def expired_events(
     folder, markets = repo / _FOLDER, list(histories.values())
     expired = stored = _read(folder / _EXPIRED)
     stamp = _stamp(folder / _EXPIRED)
-    previous = int(stamp) if stamp else None
-    starts = [int(market.log.time.min()) for market in markets if len(market.log.time)]
-    start = min(starts, default=previous)
+    previous = int(stamp.split()[0]) if stamp else None
+    times = [market.log.time for market in markets if len(market.log.time)]
 
-    if start is not None and (previous is None or start > previous):
+    if times and (previous is None or stamp != _edge_stamp(times, previous)):
+        edge = min(int(np.quantile(each, _STRAYS, method="lower")) for each in times)
+        stamp, before_edge = _edge_stamp(times, edge), pl.col("time").dt.epoch("us") < edge
         tables = [OfflineTable(repo, replace(USER_HISTORY, name=key)) for key in histories]
         tables = [each for each in (OfflineTable(repo, USER_HISTORY), *tables) if each.exists()]
-        unlisted = _read(folder / _UNLISTED).filter(pl.col("time").dt.epoch("us") < start)
-        found = [unlisted, *(_listed_before(table, start) for table in tables)]
+        found = [_read(folder / _UNLISTED).filter(before_edge)]
+        found += [_listed_before(table, edge) for table in tables]
         if previous is None:
             standing = [*(market.dataset.events for market in markets), journal.retractions()]
             found += [_undated(table, standing) for table in tables]
         leaving = pl.concat(found)
-        expired = _first_and_last(pl.concat([expired, leaving.filter(~journal.withheld(leaving))]))
-    elif start != previous:  # The window reaches further back, and answers for what it has again.
-        for market in markets:
-            again = market.dataset.events.select(*_PAIR, "time")
-            expired = expired.join(again, on=again.columns, how="anti", maintain_order="left")
+        expired = pl.concat([expired, leaving.filter(~journal.withheld(leaving))])
+        for market in markets:  # The export answers for what it has, or has again.
+            held = market.dataset.events.select(*_PAIR, "time")
+            held = held.filter(market.log.time <= max(edge, previous or edge))
+            expired = expired.join(held, on=held.columns, how="anti")
+        expired = _first_and_last(expired)
     if len(expired) and (withheld := journal.withheld(expired)).any():
         expired = expired.filter(~withheld)
 
-    if save and start is not None:
+    if save and stamp:
         if expired is not stored:
-            _write(folder / _EXPIRED, expired, str(start))
+            _write(folder / _EXPIRED, expired, stamp)
         unlisted = pl.concat(map(_unlisted, markets))
         if (checksum := str(unlisted.hash_rows().to_numpy().sum())) != _stamp(folder / _UNLISTED):
             _write(folder / _UNLISTED, unlisted, checksum)
@@ -76,6 +81,11 @@ def erase_expired(repo: Path, user_ids: Sequence[str]) -> None:
         events = _read(file)
         if (theirs := events["user"].is_in(user_ids)).any():
             _write(file, events.filter(~theirs), _stamp(file))
+
+
+def _edge_stamp(times: Sequence[Ints], edge: int) -> str:
+    """The edge, and how many events each reading of the tables has up to it."""
+    return " ".join(map(str, [edge, *((each <= edge).sum() for each in times)]))
 
 
 def _listed_before(table: OfflineTable, start: int) -> pl.DataFrame:

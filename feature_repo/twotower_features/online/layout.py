@@ -63,9 +63,9 @@ def view_keys(signature: Signature) -> tuple[str, ...]:
 
 def history_key(signature: Signature) -> str:
     events = signature.events
-    kinds = events.kind and (*sorted(events.weights), events.default_kind)
-    located = events.location is not None
-    return _key(USER_HISTORY.name, (signature.timezone, kinds, located, signature.model.history))
+    kinds = events.kind and (events.kind.column, *sorted(events.weights), events.default_kind)
+    places = events.location and (events.location.lat, events.location.lon)
+    return _key(USER_HISTORY.name, (signature.timezone, kinds, places, signature.model.history))
 
 
 def plain_view(key: str) -> str:

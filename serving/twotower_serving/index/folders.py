@@ -12,24 +12,21 @@ from twotower_serving.index import snapshots
 COMPLETE, IN_USE = "complete", "in-use.lock"
 
 
-def snapshots_of(spec: Spec, settings: Settings, version: str) -> list[str]:
-    """The current snapshot and the last that a version was indexed with, the newer first."""
-    names = (
-        newest_complete(index_root(spec, settings), version),
-        snapshots.current_name(spec, settings),
-    )
-    return sorted(filter(None, names), reverse=True)
+def newest_snapshot(spec: Spec, settings: Settings, version: str) -> str:
+    """The newer of the current snapshot and a version's own; empty if there is neither."""
+    own = newest_complete(index_root(spec, settings), version)
+    return max(own, snapshots.current_name(spec, settings) or "")
 
 
 def snapshot_for(spec: Spec, settings: Settings, version: str, signature: Signature) -> str:
-    """The snapshot to serve a version with: the newest that has the catalogue as it reads it."""
-    for name in snapshots_of(spec, settings, version):
-        if snapshots.covers(spec, settings, name, signature):
-            return name
-    raise TwotowerError(
-        f"{settings.home} has no catalogue for version {version} of `{spec.name}`. "
-        "Run `twotower refresh`."
-    )
+    """The snapshot to serve a version with. Never an older one, which may offer closed items."""
+    name = newest_snapshot(spec, settings, version)
+    if not snapshots.covers(spec, settings, name, signature):
+        raise TwotowerError(
+            f"{settings.home} has no current catalogue for version {version} of `{spec.name}`. "
+            "Run `twotower refresh`."
+        )
+    return name
 
 
 def is_served(spec: Spec, settings: Settings, version: str) -> bool:

@@ -92,7 +92,7 @@ def promotions(registry: Registry) -> Iterator[Promotions]:
         known, champion = Promotions(registry, history), registry.resolve(CHAMPION)
         if history and not history[-1].finished and history[-1].version != champion:
             before = history[-2].version if len(history) > 1 else None
-            if champion == before:  # Its mover died before the alias moved.
+            if champion in (before, None):  # Its mover died before the alias moved.
                 history.pop()
                 known.save()
         if champion and not (history and history[-1].version == champion):

@@ -109,11 +109,10 @@ class Registry:
         """A release's signature, read without PyTorch; None if the release is unreadable."""
         from twotower_core.release_manifest import Manifest
 
-        copy = self.download(version, _RELEASE)
         try:
-            return Manifest.read(copy).signature
+            return Manifest.read(self.download(version, _RELEASE)).signature
         except TwotowerError:
-            remove(copy)
+            self.aliases()  # MLflow being down is another matter.
             return None
 
     def load(self, version: str) -> "Release":

@@ -34,6 +34,13 @@ def test_items_stay_seen_but_a_row_removed_inside_the_window_does_not(shop, hist
     assert shop.offline(20, feature="item_count") == {"ann": 4, "bob": 1, "forget_me": 1}
 
 
+def test_a_stray_old_row_does_not_hide_that_the_window_moved(shop):
+    stray, crowd = ("old", "f", 0), [("bob", "a", second) for second in range(10, 400)]
+    shop.materialize([stray, ("ann", "b", 5), *crowd[:300], ("ann", "c", 200)], 500)
+    shop.materialize([stray, *crowd[50:]], 600)
+    assert (shop.seen("ann"), shop.history("ann")) == ("b", [])
+
+
 def test_a_window_that_has_not_moved_writes_nothing(shop):
     shop.materialize(ORDERS, 10)
     shop.materialize(WINDOW, 20)

@@ -34,5 +34,7 @@ def test_models_that_see_other_times_or_places_cannot_be_compared():
     assert "zones" in why_incomparable(
         market, market_of([("ann", "a", 0.9)], timezone="Asia/Muscat")
     )
-    located = market_of(events, keys={"location": {"lat": "y", "lon": "x"}})
+    located = market_of(
+        [("ann", "a", 1, {"lat": 1.0, "lon": 1.0})], keys={"location": {"lat": "y", "lon": "x"}}
+    )
     assert "`events.location`" in why_incomparable(market, located)

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import pytest
@@ -95,12 +96,19 @@ def test_a_killed_rollback_is_finished_by_running_it_again(shop, monkeypatch, al
 
 
 @pytest.mark.slow
-def test_deleting_the_previous_champion_breaks_neither_runs_nor_rollback(shop):
+def test_deleting_champions_in_mlflow_breaks_neither_runs_nor_rollback(shop):
     project = shop.project
     shop.run()
     shop.run()
     project.registry._client.delete_model_version(project.spec.name, "2")
     project.refresh()
+
+    project.registry._client.delete_model_version(project.spec.name, "3")  # And so the alias.
+    with (
+        mock.patch.object(Registry, "point", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        project.rollback()
     assert project.rollback() == shop.feed()["release"] == "1"
 
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import resource
+import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -86,3 +87,10 @@ def test_a_corrupt_release_is_neither_promoted_nor_in_the_way(shop):
     project.registry.point("champion", "2")
     shop.configure(gate={})
     assert shop.run().version == shop.feed()["release"] == "3"
+
+
+def test_a_champion_whose_files_are_gone_does_not_block_its_successor(shop):
+    for folder in ("releases", "mlflow/artifacts"):
+        shutil.rmtree(shop.project.settings.home / folder)
+    assert shop.run().version == shop.feed()["release"] == "2"
+    assert shop.project.refresh().record.snapshot

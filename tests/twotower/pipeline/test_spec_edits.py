@@ -1,15 +1,19 @@
 """An edit to the signature changes no live answer until a model trained under it is promoted."""
 
 import shutil
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 
 import polars as pl
 import pytest
 
 from tests.conftest import END
+from tests.services import free_port
 from tests.twotower.conftest import Shop
 from twotower import InputError, RecommendRequest, RefusedError
+from twotower.pipeline.runner import run_pipeline
+from twotower_core.runtime.progress import silently
+from twotower_serving.retrieval.reloader import ReleaseReloader
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +27,26 @@ def edit_everything(shop):
     shop.edit("events", kind=kinds(ORDER=1, Click=0.9), features={"platform": "text"}, query=None)
     shop.edit("items", features={"price": "category"})
     shop.edit("users", features={"household": "category", "plan": "text"})
+
+
+def point_at_other_columns(shop):
+    shop.export(
+        "events",
+        shop.table("events").with_columns(
+            kind=pl.col("action").reverse(), north=pl.col("lat") + 0.004
+        ),
+    )
+    shop.export("items", shop.table("items").with_columns(north=pl.col("lat") + 0.004))
+    shop.edit("events", kind=kinds(click=0.2, order=1) | {"column": "kind"})
+    for table in ("events", "items"):
+        shop.edit(table, location={"lat": "north", "lon": "lon"})
+
+
+def rename_columns(shop):
+    shop.export("events", shop.table("events").rename({"action": "kind", "search_text": "words"}))
+    shop.export("items", shop.table("items").rename({"lat": "north"}))
+    shop.edit("events", kind=kinds(click=0.2, order=1) | {"column": "kind"}, query="words")
+    shop.edit("items", location={"lat": "north", "lon": "lon"})
 
 
 def feeds(shop, alias="champion"):
@@ -67,8 +91,10 @@ def fresh(early_shop, tmp_path_factory):
         lambda shop: shop.edit("events", kind=kinds(order=1)),
         lambda shop: shop.edit("events", kind=None, location=None),
         edit_everything,
+        point_at_other_columns,
+        rename_columns,
     ],
-    ids=["history", "a kind", "kinds and places", "everything"],
+    ids=["history", "a kind", "kinds and places", "everything", "other columns", "renamed columns"],
 )
 def test_a_refresh_keeps_the_champion_fresh_under_its_own_signature(shop, fresh, edit):
     edit(shop)
@@ -130,3 +156,29 @@ def test_without_the_champions_inputs_a_refresh_stops_and_a_retrain_waits(shop, 
     with pytest.raises(InputError, match="It cannot be served"):
         shop.project.rollback()
     assert shop.feed()["release"] == "2"
+
+
+def test_a_server_does_not_follow_the_alias_to_a_version_with_an_old_catalogue(shop):
+    shop.export("items", shop.table("items").drop("rating"))
+    shop.edit("items", features={"cuisine": "category"})
+    shop.run()
+    shop.project.promote()
+    project = shop.project
+    project.refresh()
+    reloader = ReleaseReloader(project.spec, project.settings, "champion", "memory")
+    with closing(reloader):
+        reloader.poll()
+        project.registry.point("champion", "1")
+        reloader.poll()
+        assert (reloader.retriever().index.version, reloader.faults) == ("2", ["release"])
+
+
+def test_an_hourly_run_keeps_the_champion_fresh_while_mlflow_is_down(shop, monkeypatch):
+    shop.project.refresh()
+    before = feeds(shop)
+    shop.configure(model={"history": 1})
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
+        patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        run_pipeline(shop.project.spec, "features", {}, silently)
+    assert feeds(shop) == before

@@ -10,17 +10,19 @@ from twotower_core.data.market import Market
 from twotower_core.data.sessions import Sessions
 from twotower_core.ragged import owners_of
 
+_PLACES = ("id", "lat", "lon")
+
 
 def why_incomparable(market: Market, other: Market) -> str | None:
     """Why one market's sessions cannot be put to a release that reads the other, if so."""
     ours, theirs = market.spec.signature, other.spec.signature
-    for table in ("events", "items"):
-        if bool(getattr(ours, table).location) != bool(getattr(theirs, table).location):
-            return f"only one of them reads `{table}.location`, so their reach differs"
+    same_places = np.array_equal(market.log.lat, other.log.lat, equal_nan=True)
+    if ours.events.location != theirs.events.location and not same_places:
+        return "they read different places from `events.location`, so their reach differs"
     if ours.timezone != theirs.timezone and not np.array_equal(market.log.time, other.log.time):
         return "they read the events' times in different zones"
-    if not market.catalogue.ids.equals(other.catalogue.ids):
-        return "they read different catalogues"
+    if not market.catalogue.items.select(_PLACES).equals(other.catalogue.items.select(_PLACES)):
+        return "they read different items, or places from `items.location`"
     return None
 
 

@@ -7,9 +7,9 @@ from twotower.pipeline.gate.comparison import FLOORS, GateComparison
 from twotower.pipeline.gate.verdict import GateCheck, Outcome, Verdict
 from twotower.pipeline.runs import Run
 from twotower.pipeline.step_results import Indexed, Judged, Registered, Trained
+from twotower.pipeline.tables_by_signature import has_fresh_data
 from twotower_core.errors import TwotowerError
 from twotower_core.runtime.threads import one_thread
-from twotower_features.lookup.users import UserStore
 from twotower_serving.index.index import Index
 from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHALLENGER, CHAMPION
@@ -37,10 +37,10 @@ def gate(run: Run, trained: Trained, registered: Registered, indexed: Indexed) -
     checks += [comparison.after_fine_tuning(outcomes("final")), _completeness(index)]
 
     doubt = trained.doubt
-    if run.record.cutoff and not UserStore(run.spec, run.settings).serves(run.spec.signature):
-        doubt = doubt or "It is a backfill under a signature whose features are not online."
-    else:
+    if has_fresh_data(run.spec, run.settings, registered.version, run.spec.signature):
         checks.append(_agreement(run, index))
+    else:  # A backfill, or the spec was edited during the run.
+        doubt = doubt or "The newest features and catalogue are not stored under its signature."
     if doubt:
         checks.insert(0, GateCheck(name="proof", passed=None, detail=doubt))
 
