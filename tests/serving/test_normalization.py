@@ -76,6 +76,7 @@ def test_every_way_in_gives_the_same_value(user, category, tag, text, number, ta
 def test_a_cells_neighbours_do_not_change_its_value(dtype):
     column = pl.Series([3.0, 3.5, 0.1, None]).cast(dtype)
     assert KINDS["category"].column(column).to_list() == ["3", "3.5", "0.1", None]
+    assert KINDS["category"].column(column[:0]).dtype == pl.String
 
 
 def test_a_tag_after_a_comma_is_no_decimal_place():

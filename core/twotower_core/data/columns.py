@@ -34,7 +34,7 @@ def _normalized(column: pl.Series, normalize: Callable[[str | float], str | None
     if column.dtype.is_float():
         distinct = column.drop_nulls().unique()
         texts = [normalize(float(shortest)) for shortest in distinct.cast(pl.String)]
-        return column.replace_strict(distinct, pl.Series(texts, dtype=pl.String))
+        return column.replace_strict(distinct, pl.Series(texts, dtype=pl.String)).cast(pl.String)
     column = column.cast(pl.String)
     odd = column.filter(column.str.contains(_MAY_CHANGE)).unique()
     if odd.is_empty():

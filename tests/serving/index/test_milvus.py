@@ -27,7 +27,7 @@ PARTITIONS = Partitions(np.array([0, 4, 10]))
 HOLDER = """
 import pathlib, sys
 from twotower_core.settings import Settings
-from twotower_serving.milvus_lite import connect
+from twotower_serving.index.milvus.lite import connect
 with connect(Settings(home=pathlib.Path(sys.argv[1]))) as uri:
     print(uri, flush=True)
     input()

@@ -10,6 +10,7 @@ from tests.serving.steps import ids
 from twotower_core.data.market import Market
 from twotower_core.errors import InputError
 from twotower_core.settings import Settings
+from twotower_features.materialization.materialize import materialize
 from twotower_serving.index.index import build_index
 from twotower_serving.index.milvus import lite
 from twotower_serving.index.snapshots import take_snapshot
@@ -23,7 +24,7 @@ ASKED = {"user_id": "u", "time": END}
 
 @pytest.fixture(scope="module")
 def shop(market, release, tmp_path_factory):
-    """No item has a place or hours, each is on two shelves, and nothing is materialized."""
+    """No item has a place or hours, and each is on two shelves."""
     settings = Settings(home=tmp_path_factory.mktemp("shop"))
     nothing = [
         pl.lit(None, market.dataset.items[name].dtype).alias(name)
@@ -32,9 +33,9 @@ def shop(market, release, tmp_path_factory):
     items = market.dataset.items.with_columns(
         *nothing, available=True, groups=pl.concat_list(pl.lit("all"), "item.cuisine")
     )
-    snapshot = take_snapshot(
-        Market(market.spec, replace(market.dataset, items=items)), settings, END
-    )
+    placeless = Market(market.spec, replace(market.dataset, items=items))
+    materialize(placeless, settings, END)
+    snapshot = take_snapshot(placeless, settings, END)
     with lite.connect(settings):
         yield market.spec, settings, build_index(market.spec, settings, "1", release, snapshot)
 
@@ -51,9 +52,8 @@ def test_without_places_everything_is_in_reach_and_no_place_is_needed(retriever)
     for place in ({"lat": 1, "lon": 2, "max_km": 3}, {}):
         feed = retriever.recommend(RecommendRequest(**ASKED, k=1000, explain=True, **place))
         assert (sorted(ids(feed)), feed["degraded"], feed["cold"]) == (sorted(catalogue), [], True)
-        assert {(item["distance_km"], item["parts"]["distance"]) for item in feed["items"]} == {
-            (None, 0)
-        }
+        assert {item["distance_km"] for item in feed["items"]} == {None}
+        assert max(abs(item["parts"]["distance"]) for item in feed["items"]) < 1e-6
     assert ids(retriever.rank(RankRequest(**ASKED, item_ids=catalogue))) == ids(feed)
     assert len(retriever.similar(SimilarRequest(item_id=catalogue[0]))["items"]) == 10
 

@@ -107,5 +107,6 @@ def test_a_release_is_scored_beside_the_rules_and_only_on_what_it_has_not_seen(m
     halfway = to_datetime((split + market.end) // 2)
     shorter = replace(market, dataset=market.dataset.before(halfway))
     early = evaluate(shorter, split, {"ours": trained.scored}).outcomes["ours"]
-    same = scored.outcomes["ours"].filter(pl.col("time") < halfway)
-    assert early["recall@10"].equals(same["recall@10"])
+    both = early.join(scored.outcomes["ours"], on=["user", "time"])
+    assert both.height > 0.9 * early.height  # The rest are one window's share of a keen user.
+    assert both["recall@10"].equals(both["recall@10_right"])

@@ -81,7 +81,7 @@ def test_kill_9_of_the_caller_ends_ray_and_the_next_call_resumes(market, tmp_pat
 from pathlib import Path
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_training.ray_launch import train_on_ray
+from twotower_training.ray.launch import train_on_ray
 spec = Spec.model_validate_json({market.spec.model_dump_json()!r})
 settings = Settings(home=Path.cwd())
 train_on_ray(Path("examples"), Path("out"), spec, settings, run_id="1", progress=print)

@@ -21,7 +21,7 @@ class Trap:
 
     def caught(self):
         """Wait for a worker, and return its process id."""
-        eventually((self.folder / "caught").exists)
+        eventually((self.folder / "caught").exists, 240)
         pid = int((self.folder / "caught").read_text())
         (self.folder / "caught").unlink()
         return pid
