@@ -12,14 +12,13 @@ from contextlib import closing
 import pytest
 import redis
 
+from tests.features.materialization.failing_disk import FailingDisk
 from tests.features.shop import Shop, at, live
 from tests.services import ROOT, free_port, redis_server
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.settings import Settings
 from twotower_features.materialization.materialize import materialized_through
-from twotower_features.offline import OfflineTable
 from twotower_features.online.database import StoreDownError
-from twotower_features.online.sqlite import SqliteDatabase
 
 pytestmark = pytest.mark.usefixtures("unregistered")
 
@@ -52,24 +51,11 @@ def assert_holds(shop, orders, cutoff):
 @pytest.mark.slow
 @pytest.mark.parametrize("rerun", [SECOND, FIRST], ids=["same data", "data reverted"])
 def test_a_failure_at_any_write_is_healed_by_the_next_run(tmp_path, monkeypatch, rerun):
-    writes_left = -1
-
-    def failing(write):
-        def attempt(*arguments):
-            nonlocal writes_left
-            writes_left -= 1
-            if writes_left == 0:
-                raise OSError("No space left on device")
-            write(*arguments)
-
-        return attempt
-
-    monkeypatch.setattr(SqliteDatabase, "_change", failing(SqliteDatabase._change))
-    monkeypatch.setattr(OfflineTable, "_save", failing(OfflineTable._save))
+    disk = FailingDisk(monkeypatch)
     Shop(Settings(home=tmp_path / "start")).materialize(FIRST, 10)
     for step in itertools.count(1):
         shop = Shop(Settings(home=shutil.copytree(tmp_path / "start", tmp_path / str(step))))
-        writes_left = step
+        disk.writes_left = step
         try:
             shop.materialize(SECOND, 20)
             break

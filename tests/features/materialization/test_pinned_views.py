@@ -6,13 +6,13 @@ import shutil
 import pytest
 import redis
 
+from tests.features.materialization.failing_disk import FailingDisk
 from tests.features.shop import Shop, at, live
 from twotower_core.errors import InputError
 from twotower_core.settings import Settings
 from twotower_features.materialization import pruning
 from twotower_features.materialization.erasure import erase_user
 from twotower_features.materialization.materialize import materialize
-from twotower_features.offline import OfflineTable
 from twotower_features.online.database import FeaturesMissingError, StoreDownError
 from twotower_features.online.layout import LAYOUT, is_key
 from twotower_features.online.redis import RedisDatabase
@@ -226,24 +226,11 @@ def test_no_reader_sees_another_signatures_values_at_any_write(champion, monkeyp
 @pytest.mark.slow
 @pytest.mark.parametrize("role", ["kept", "frozen"])
 def test_a_failure_at_any_write_is_healed_by_a_revert(tmp_path, monkeypatch, unregistered, role):
-    writes_left = -1
-
-    def failing(write):
-        def attempt(*arguments):
-            nonlocal writes_left
-            writes_left -= 1
-            if writes_left == 0:
-                raise OSError("No space left on device")
-            write(*arguments)
-
-        return attempt
-
-    monkeypatch.setattr(SqliteDatabase, "_change", failing(SqliteDatabase._change))
-    monkeypatch.setattr(OfflineTable, "_save", failing(OfflineTable._save))
+    disk = FailingDisk(monkeypatch)
     Shop(Settings(home=tmp_path / "0")).under(**CHAMPION).materialize(ORDERS, 10, users=USERS)
     for step in itertools.count(1):
         home = shutil.copytree(tmp_path / "0", tmp_path / str(step))
-        champion, writes_left = Shop(Settings(home=home)).under(**CHAMPION), step
+        champion, disk.writes_left = Shop(Settings(home=home)).under(**CHAMPION), step
         try:
             champion.under(**EDITED).materialize(ORDERS, 20, users=USERS, **{role: [champion]})
             break

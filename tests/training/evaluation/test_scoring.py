@@ -2,7 +2,6 @@ from dataclasses import replace
 from math import log2
 
 import numpy as np
-import polars as pl
 import pytest
 
 from tests.training.evaluation.markets import day, market_of
