@@ -4,6 +4,7 @@ PYTHON ?= $(shell for each in python3 python3.11 python3.12 python3.13 python3.1
 	$$each -c '$(RECENT)' 2> /dev/null && echo $$each && break; done)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test quick lint constraints
 
@@ -13,10 +14,10 @@ demo: install
 	$(BIN)/twotower demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(PYTEST)
 
 quick: .venv/installed-dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
