@@ -34,17 +34,17 @@ def _embedded(job: TrainingJob, scratch: str) -> None:
         _temp_dir=scratch,
     )
     importing.join()
-    from twotower_training.ray.torch_trainer import fit_on_one_machine
+    from twotower_training.ray.torch_trainer import fit
 
-    fit_on_one_machine(job)
+    fit(job)
     os._exit(0)  # The keeper ends Ray's processes sooner than Ray does.
 
 
 def _on_cluster(job: TrainingJob) -> None:
-    from twotower_training.ray.torch_trainer import fit_on_cluster
+    from twotower_training.ray.torch_trainer import fit
 
     ray.init()
-    fit_on_cluster(job)
+    fit(job)
 
 
 if __name__ == "__main__":
