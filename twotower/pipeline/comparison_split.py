@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from twotower.pipeline.runs import Run
 from twotower_core.data.clock import to_datetime, to_micros
+from twotower_core.data.market import Market
 from twotower_core.errors import TwotowerError
 from twotower_core.release import Release
 from twotower_training.evaluation.across_signatures import why_incomparable
@@ -52,7 +53,7 @@ def plan_contest(run: Run, version: str, champion: Release) -> Contest:
     if reason := why_incomparable(market, own):
         return Contest(usual, doubt=f"{cannot}: {reason}.")
 
-    doubt, least = _older_data(run, version, champion), run.spec.gate.min_sessions
+    doubt, least = _older_data(run, version, champion, own), run.spec.gate.min_sessions
     times = market.counted_sessions.requests.time
     fallback = Contest(usual, doubt=doubt or f"{cannot}: no session is new to it or to its twin.")
     for twin in (False, True):
@@ -73,10 +74,9 @@ def plan_contest(run: Run, version: str, champion: Release) -> Contest:
     return fallback
 
 
-def _older_data(run: Run, version: str, champion: Release) -> str | None:
+def _older_data(run: Run, version: str, champion: Release, own: Market) -> str | None:
     """A sentence if the tables end before the champion's did. Erased users' events count."""
     assert run.record.data
-    own = run.market_under(champion.signature) or run.market
     last = max(run.record.data.last_event, to_datetime(own.end))
     if last + _GRACE >= champion.trained_through:
         return None

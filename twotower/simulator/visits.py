@@ -169,11 +169,11 @@ def _discoveries(rng: Generator, visits: Visits) -> Ints:
     """The store that each visit would find by browsing, trying other cuisines if need be."""
     cravings = visits.eaters.cravings
     taste = visits.eaters.taste[visits.eater]
-    request_bias = np.ravel_multi_index((taste, visits.meal, visits.raining), cravings.shape[:3])
-    found = np.full(len(request_bias), NOTHING)
+    mood = np.ravel_multi_index((taste, visits.meal, visits.raining), cravings.shape[:3])
+    found = np.full(len(mood), NOTHING)
     for _ in range(_ATTEMPTS):
         hungry = np.flatnonzero(found == NOTHING)
-        cuisine = draw(rng, cravings.reshape(-1, cravings.shape[3]), request_bias[hungry])
+        cuisine = draw(rng, cravings.reshape(-1, cravings.shape[3]), mood[hungry])
         found[hungry] = visits.browse(rng, hungry, cuisine)
     return found
 

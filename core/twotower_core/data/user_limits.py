@@ -52,5 +52,10 @@ def fair_share(users: Ints) -> Ints:
     for user in np.flatnonzero(counts > cap):  # There are at most 51 such users.
         own = np.flatnonzero(users == user)
         kept[own] = False
-        kept[own[np.linspace(0, len(own) - 1, cap).astype(np.int64)]] = True
+        kept[thinned(own, cap)] = True
     return np.flatnonzero(kept)
+
+
+def thinned(rows: Ints, most: int) -> Ints:
+    """At most so many of some rows, evenly spaced."""
+    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]

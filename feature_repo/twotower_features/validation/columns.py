@@ -18,7 +18,7 @@ SHRUNK = "has not shrunk in scale"
 UNIFORM = "has not become one value"
 REPLACED = "still has its usual values"
 
-_SEVERAL = 5  # Owners. What fewer have is neither evidence, nor ours to keep.
+SEVERAL = 5  # Owners. What fewer have is neither evidence, nor ours to keep.
 _EVIDENCE = 10  # With fewer to be expected, finding none may be chance.
 _COMMON_VALUES = 20
 _RARE = 0.02  # A column as rare as this may come and go.
@@ -72,7 +72,7 @@ class ColumnSummary(BaseModel):
             entries=(int(values.list.len().sum()) if is_list else len(values)) / height,
             holders=rows["owner"].n_unique(),
         )
-        if kind is None or summary.holders < _SEVERAL:
+        if kind is None or summary.holders < SEVERAL:
             return summary
         whole = values.list.sort().list.join("|") if is_list else values
         summary.variety = 1 - whole.unique_counts().sort()[-1] / len(whole)
@@ -87,7 +87,7 @@ class ColumnSummary(BaseModel):
         if self.filled >= _RARE and self.filled * min(self.rows, now.rows) >= _EVIDENCE:
             detail = f"found {now.filled:.0%} filled, and it was {self.filled:.0%}"
             yield Change("has not gone empty", 1 - now.filled / self.filled, most_emptied, detail)
-        if self.kind != now.kind or now.holders < _SEVERAL:
+        if self.kind != now.kind or now.holders < SEVERAL:
             return
         if self.magnitude and now.magnitude:
             (before, error), (after, error_now) = self.magnitude, now.magnitude
@@ -115,7 +115,7 @@ def _magnitude(rows: pl.DataFrame) -> tuple[float, float] | None:
         .select(mean=size.mean(), spread=size.std(), holders=pl.col("owner").n_unique())
         .row(0)
     )
-    return (round(mean, 2), round(spread / holders**0.5, 3)) if holders >= _SEVERAL else None
+    return (round(mean, 2), round(spread / holders**0.5, 3)) if holders >= SEVERAL else None
 
 
 def _tokens(rows: pl.DataFrame, kind: KindName) -> tuple[dict[int, int], set[int]]:
@@ -124,5 +124,5 @@ def _tokens(rows: pl.DataFrame, kind: KindName) -> tuple[dict[int, int], set[int
     pairs = pl.DataFrame({"owner": rows["owner"].gather(at), "token": tokens})
     counts = pairs.group_by("token").agg(holders=pl.col("owner").n_unique())
     counts = counts.with_columns(token=stable_hash(counts["token"]) % 2**24)
-    common = counts.filter(pl.col("holders") >= _SEVERAL).sort("holders", "token", descending=True)
+    common = counts.filter(pl.col("holders") >= SEVERAL).sort("holders", "token", descending=True)
     return dict(common.head(_COMMON_VALUES).rows()), set(counts["token"].to_list())

@@ -9,12 +9,11 @@ from pydantic import BaseModel, model_validator
 from twotower_core.data.dataset import Dataset
 from twotower_core.spec import Spec
 from twotower_features.ingest.sections import sections
-from twotower_features.validation.columns import ColumnSummary, optional_columns
+from twotower_features.validation.columns import SEVERAL, ColumnSummary, optional_columns
 from twotower_features.validation.lost_events import EventSummary, last_seen_of
 from twotower_features.validation.out_of_reach import Reach
 
 _RARE = 0.02  # A kind as rare as this may come and go.
-_SEVERAL = 5
 
 
 class ExportProfile(BaseModel):
@@ -38,7 +37,7 @@ class ExportProfile(BaseModel):
     ) -> Self:
         events = samples["events"]
         kinds = events.group_by("kind").agg(pl.len(), pl.col("user").n_unique())
-        common = kinds.filter(pl.col("len") >= _RARE * events.height, pl.col("user") >= _SEVERAL)
+        common = kinds.filter(pl.col("len") >= _RARE * events.height, pl.col("user") >= SEVERAL)
         return cls(
             tables_key=spec.signature.tables_key,
             timezone=spec.timezone,

@@ -5,11 +5,10 @@ A session that starts before the split is never scored, even if it ends after it
 
 import numpy as np
 
-from twotower_core.arrays import Ints
 from twotower_core.data.clock import to_datetime
 from twotower_core.data.market import Market
 from twotower_core.data.sessions import Sessions
-from twotower_core.data.user_limits import fair_share
+from twotower_core.data.user_limits import fair_share, thinned
 from twotower_core.errors import InputError
 from twotower_training.evaluation.ground_truth import GroundTruth
 
@@ -44,9 +43,9 @@ def held_out(market: Market, since: int) -> Sessions:
     everything, most = market.counted_sessions, market.spec.evaluation.sessions
     later = np.arange(everything.requests.time.searchsorted(since), len(everything))
     later = later[fair_share(everything.user[later])]
-    examined = everything.take(_spread(later, _EXAMINED_PER_SCORED * most))
+    examined = everything.take(thinned(later, _EXAMINED_PER_SCORED * most))
     in_reach = np.unique(GroundTruth.of(market, examined).session)
-    return examined.take(_spread(in_reach[fair_share(examined.user[in_reach])], most))
+    return examined.take(thinned(in_reach[fair_share(examined.user[in_reach])], most))
 
 
 def scorable(market: Market, since: int) -> Sessions:
@@ -59,7 +58,3 @@ def scorable(market: Market, since: int) -> Sessions:
             "hours, listing dates and groups, or export newer events."
         )
     return sessions
-
-
-def _spread(rows: Ints, most: int) -> Ints:
-    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(int)]
