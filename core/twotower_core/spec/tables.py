@@ -13,9 +13,22 @@ Strings = Annotated[
 ]
 
 
+class FillDown(StrictModel):
+    by: Strings = Field(min_length=1)
+    """The columns that the rows of a group share, such as the order's number."""
+    columns: Strings
+    """The columns whose empty cells take their group's first value."""
+
+
 class Source(StrictModel):
     path: str
-    """A file, folder, glob or object-store URL, relative to the spec."""
+    """A file, folder, glob, Delta table or database. `${NAME}` is an environment variable."""
+    sql: str | None = None
+    """The query that gives the table, where `path` is a database."""
+    fill_down: FillDown | None = None
+    """For exports that write what a group of rows shares on its first row only."""
+    compute: dict[str, str] = Field(default_factory=dict)
+    """New columns, each with its SQL expression."""
     where: str | None = None
     """An SQL condition that rows must meet."""
     missing: Strings = ()
@@ -25,7 +38,9 @@ class Source(StrictModel):
     time_format: str | None = None
     """A strftime pattern, where the file leaves the order of day and month open."""
     encoding: str | None = None
-    """The encoding of text files, if it is not UTF-8, UTF-16 or Windows-1252."""
+    """The encoding of text files that are not UTF-8 and have no byte-order mark."""
+    header: Strings = ()
+    """The names of the columns, for files that have no row of them."""
     sheet: str | None = None
     """The sheet of a workbook, where several have the columns."""
     max_set_aside: float = Field(default=0.3, ge=0, le=1)
