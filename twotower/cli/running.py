@@ -37,17 +37,19 @@ def demo(
 
 
 def init(
-    events: Annotated[Path, typer.Argument(help="The order log.")],
-    items: Annotated[Path | None, typer.Argument(help="The catalogue.")] = None,
+    events: Annotated[str, typer.Argument(help="The order log: a file, a folder or a URL.")],
+    items: Annotated[str | None, typer.Argument(help="The catalogue.")] = None,
     spec: Annotated[Path, typer.Option("--out", help="The spec to write.")] = Path("spec.yaml"),
+    sql: Annotated[str | None, typer.Option(help="The log's query, in a database.")] = None,
+    items_sql: Annotated[str | None, typer.Option(help="The catalogue's query.")] = None,
 ) -> None:
-    """Draft a commented spec from your files."""
+    """Draft a commented spec from your files or your database."""
     from twotower_core.runtime.files import write_text
     from twotower_features.ingest.drafting.draft import draft_spec
 
     if spec.exists():
         raise InputError(f"{spec} already exists. Name another file with --out.")
-    draft = draft_spec(events, items, spec.absolute().parent)
+    draft = draft_spec(events, items, spec.absolute().parent, sql=sql, items_sql=items_sql)
     write_text(spec, draft)
     print(draft)
     err.print(f"Wrote {spec}. Read it, then run: {terminal.command('run', spec)}")

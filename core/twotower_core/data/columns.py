@@ -19,6 +19,13 @@ def label_column(column: pl.Series) -> pl.Series:
     return _normalized(column, normalize_label)
 
 
+def by_distinct(text: pl.Series, convert: Callable[[list[str]], pl.Series]) -> pl.Series:
+    """A conversion that needs Python, applied once to each distinct cell. Nulls stay null."""
+    distinct = text.drop_nulls().unique()
+    codes = text.cast(pl.Enum(distinct)).to_physical()
+    return convert(distinct.to_list()).gather(codes).alias(text.name)
+
+
 def lost_digits(ids: pl.Series) -> pl.Series:
     """Whether each id is a float too large to be exact, or a spreadsheet's rendering of one."""
     if ids.dtype.is_float():

@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 
 from twotower_core.arrays import Ints
-from twotower_core.data.columns import label_column, text_column
+from twotower_core.data.columns import by_distinct, label_column, text_column
+from twotower_core.data.written_lists import BRACKETED, names_in, parse_written
 from twotower_core.normalization import normalize_label, normalize_text
 from twotower_core.spec.signature import KindName
 
@@ -144,8 +145,12 @@ def _flattened(lists: pl.Series) -> tuple[Ints, pl.Series]:
 def _split(text: pl.Series) -> pl.Series:
     """Lists from text in brackets, or from text cut at the column's commonest separator."""
     separator = max("|;,", key=lambda each: text.str.contains(each, literal=True).sum())
-    inside = text.str.extract(r"(?s)^[\[{](.*)[\]}]$")
-    listed = inside.str.extract_all(r""""[^"]*"|'[^']*'|[^,\s][^,]*""").list.eval(
-        pl.element().str.strip_chars("\"'")
-    )
-    return listed.zip_with(inside.is_not_null(), text.str.split(separator))
+    lists, is_bracketed = text.str.split(separator), text.str.contains(BRACKETED)
+    if not is_bracketed.any():
+        return lists
+
+    def tags(cells: list[str]) -> pl.Series:
+        names = (names_in(parse_written(cell)) for cell in cells)
+        return pl.Series([list(map(normalize_label, each)) for each in names], dtype=TAGS.dtype)
+
+    return by_distinct(text, tags).zip_with(is_bracketed, lists)

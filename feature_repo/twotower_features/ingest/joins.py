@@ -1,4 +1,4 @@
-"""A table as its part of the spec describes it: loaded, joined, and filtered by `where`."""
+"""Adding the columns of one table to another."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -6,53 +6,18 @@ from dataclasses import replace
 import polars as pl
 
 from twotower_core.errors import InputError
-from twotower_core.spec import tables
-from twotower_features.ingest.loader import Loader, require
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.rejects import ROW
-from twotower_features.ingest.sections import keyed_joins
-from twotower_features.ingest.where import Condition
 
 
-def assemble(
-    loader: Loader,
-    key: str,
-    source: tables.Source,
-    columns: Mapping[str, str],
-    *,
-    optional: Collection[str] = (),
-    lists: Collection[str] = (),
-) -> RawTable:
-    """`columns` maps each name to the spec key that asks for it.
-
-    A column comes from the first table that has it. Those in `lists` may have several rows for
-    each key of a join, which become one list.
-    """
-    condition = Condition.parse(f"{key}.where", source.where) if source.where else None
-    needed = dict.fromkeys(condition.columns if condition else (), f"{key}.where") | dict(columns)
-    joins = keyed_joins(key, source)
-    wanted = [*needed, *optional, *(name for join in joins.values() for name in join.keys)]
-    table, joined = loader.load(key, source, dict.fromkeys(wanted)), []
-    for join_key, join in joins.items():
-        require(dict.fromkeys(join.keys, f"{join_key}.using"), table)
-        lacking = [name for name in dict.fromkeys(wanted) if name not in table]
-        using = dict.fromkeys(join.keys.values(), f"{join_key}.using")
-        other = assemble(loader, join_key, join, using, optional=lacking).settle()
-        brought = [name for name in lacking if name in other]
-        table = _join(table, other, join.keys, brought, lists)
-        loader.joined.update({(key, name): other.path for name in brought})
-        joined.append(other)
-    require(needed, table, *joined)
-    return condition.apply(table) if condition and len(table) else table
-
-
-def _join(
+def joined(
     table: RawTable,
     other: RawTable,
     keys: Mapping[str, str],
     brought: list[str],
     lists: Collection[str],
 ) -> RawTable:
+    """The table with the `brought` columns of another. Those in `lists` gather a key's rows."""
     path = other.path
     if not brought:
         table.rejects.warnings.append(

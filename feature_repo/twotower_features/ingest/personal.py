@@ -30,11 +30,6 @@ def personal_columns(spec: Spec) -> dict[str, PersonalColumns]:
     }
 
 
-def without_cells(error: Exception | str) -> str:
-    """A library's complaint about some data, up to where it may begin to quote them."""
-    return re.split(r"""[\n`"{\[(]|(?<!\w)'""", str(error))[0].rstrip(" :")
-
-
 def _with_joins(
     spec: Spec, key: str, section: tables.Table
 ) -> Iterator[tuple[str, PersonalColumns]]:
@@ -51,6 +46,9 @@ def _with_joins(
         joined[join_key] = known | set(linked.values())
         if personal:
             others |= {*join.keys, *join.keys.values()} - {spec.events.item}
+    for name, sql in reversed(section.compute.items()):  # And what those are made from.
+        if name in ids | others:
+            others |= {"".join(each) for each in re.findall(r'"([^"]+)"|([\w.]+)', sql)}
     private = frozenset(filter(None, others))
     yield key, PersonalColumns(frozenset(ids), private, personal)
     for join_key, known in joined.items():
@@ -58,5 +56,5 @@ def _with_joins(
 
 
 def _ids_in(spec: Spec, source: tables.Source) -> set[str]:
-    is_profiles = spec.users and source.path == spec.users.path
+    is_profiles = spec.users and (source.path, source.sql) == (spec.users.path, spec.users.sql)
     return {spec.events.user, *([spec.users.id] if spec.users and is_profiles else [])}

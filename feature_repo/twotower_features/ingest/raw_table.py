@@ -20,6 +20,7 @@ from twotower_features.ingest.values.times import to_times
 
 _LONGEST_SHOWN = 60
 _PRIVATE = "[private]"
+_ZERO_DATE = r"^(0000-00-00|(0001|1753|1900|1970)-01-01|1899-12-30)"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class RawTable:
     raw: pl.DataFrame  # The columns that were asked for, under those names, with `FILE` and `ROW`.
     personal: PersonalColumns
     clean: pl.DataFrame = field(default_factory=pl.DataFrame)  # What `add` was given.
+    continued_by: str | None = None  # A column that a row repeats to continue the one above.
+    has_baskets: bool = False  # Its lists of items have been made a row for each item.
 
     def __len__(self) -> int:
         return self.raw.height
@@ -52,13 +55,15 @@ class RawTable:
         return self.parse(column, cells.to_ids)
 
     def labels(self, column: str) -> pl.Series:
-        return cells.to_labels(self.raw[column])
+        return self.parse(column, cells.to_labels)
 
     def text(self, column: str) -> pl.Series:
-        return cells.to_text(self.raw[column])
+        return self.parse(column, cells.to_text)
 
     def tags(self, column: str) -> pl.Series:
-        return cells.to_tags(self.raw[column])
+        if column.endswith(":token_seq"):  # RecBole's name for words that are a list.
+            return cells.to_tags(self.text(column).str.split(" "))
+        return self.parse(column, cells.to_tags)
 
     def numbers(self, column: str, decimal: str | None = None) -> pl.Series:
         read = partial(cells.to_numbers, decimal=decimal or self.source.decimal)
@@ -68,7 +73,10 @@ class RawTable:
         return self._readable(column, self.parse(column, cells.to_flags), "neither yes nor no")
 
     def times(self, column: str) -> pl.Series:
-        return self._readable(column, self.times_or_null(column), "not a time")
+        """Null also where a database wrote a date such as 0001-01-01 for want of one."""
+        is_zero = cells.as_written(self.raw[column]).str.contains(_ZERO_DATE)
+        table = replace(self, raw=self.raw.with_columns(cells.without(self.raw[column], is_zero)))
+        return table._readable(column, table.times_or_null(column), "not a time")
 
     def times_or_null(self, column: str) -> pl.Series:
         read = partial(to_times, zone=self.zone, time_format=self.source.time_format)
@@ -87,7 +95,7 @@ class RawTable:
         try:
             return read(self.raw[column]).alias(column)
         except cells.CellError as error:
-            problem = str(error).format(table=self.key)
+            problem = str(error).replace("{table}", self.key).replace("{column}", column)
             raise InputError(f"{self.cite(error.rows, column)}, {problem}.") from None
 
     def cite(self, rows: pl.Series, *columns: str) -> str:

@@ -9,12 +9,14 @@ import polars as pl
 
 from twotower_core.runtime.files import atomic
 from twotower_features.ingest.personal import PersonalColumns
+from twotower_features.ingest.sources import grid
+from twotower_features.ingest.sources.selection import ROW as ROW
 from twotower_features.ingest.values.cells import as_written, to_labels
 
-# Where a row came from. No header has these names.
-FILE, ROW = "\0file", "\0row"
+FILE = "\0file"  # With `ROW`, where a row came from. No header has this name.
 
-OVERFLOW = "with more cells than the header"  # So any cell may be in the wrong column.
+# In such a row, any cell may be in the wrong column.
+_SHIFTED = (grid.OVERFLOW, grid.OPEN_QUOTE, grid.INSIDE_QUOTES, grid.ABOVE_HEADER)
 
 IdTest = Callable[[pl.Series], pl.Series]
 
@@ -31,6 +33,13 @@ class SetAside:
 class Rejects:
     entries: list[SetAside] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    rows_read: dict[str, int] = field(default_factory=dict)  # By table, up to any cutoff.
+
+    def assert_accounted_for(self, table: str, used: int) -> None:
+        """Every row that was read of a table is either used or set aside."""
+        aside = sum(entry.rows.height for entry in self.entries if entry.table == table)
+        read = self.rows_read[table]
+        assert read == used + aside, f"{table}: {read} rows read, {used} used, {aside} set aside"
 
     def counts(self) -> dict[str, int]:
         counts: dict[str, int] = {}
@@ -46,9 +55,9 @@ class Rejects:
             columns, rows = personal.get(entry.table, PersonalColumns()), entry.rows
             ids = [rows[name] for name in columns.ids if name in rows]
             if ids:
-                erased = [is_erased(to_labels(each).fill_null("")) for each in ids]
+                erased = [is_erased(to_labels(as_written(each)).fill_null("")) for each in ids]
                 rows = rows.filter(~pl.any_horizontal(erased))
-            if columns.rows_are_personal and (not ids or entry.reason == OVERFLOW):
+            if columns.rows_are_personal and (not ids or entry.reason in _SHIFTED):
                 rows = rows.select(FILE, ROW)
             return replace(entry, rows=rows)
 

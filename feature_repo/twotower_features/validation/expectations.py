@@ -8,7 +8,7 @@ import polars as pl
 
 from twotower_core.errors import InputError, suggestion
 from twotower_core.spec import Spec
-from twotower_features.ingest.personal import without_cells
+from twotower_features.ingest.sources.complaints import without_cells
 from twotower_features.validation.checks import Check
 from twotower_features.validation.measures import Measure
 from twotower_features.validation.suites import CHANGES, TABLES, AddedExpectation, Entry, entry_of

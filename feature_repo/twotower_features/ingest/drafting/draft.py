@@ -1,7 +1,6 @@
 """A first spec from a user's two files, which says what it is unsure of."""
 
 import json
-import os
 import re
 import textwrap
 from collections.abc import Sequence
@@ -18,16 +17,17 @@ from twotower_core.spec.signature import Location
 from twotower_core.spec.tables import Source
 from twotower_features.ingest.drafting import guesses
 from twotower_features.ingest.drafting.guesses import by_name
-from twotower_features.ingest.loader import Loader
+from twotower_features.ingest.drafting.opening import Opened, keys_of, open_tables
+from twotower_features.ingest.fill_down import implied_fill
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.reader import read_dataset
 from twotower_features.ingest.tables.places import read_places
 
-_SAMPLE = 100_000
 _MOST_FEATURES = 12
 _FLAG_VALUES = 3
 _MOST_KINDS = 8
-_PURCHASE = re.compile("order|purchase|buy|transaction|checkout", re.IGNORECASE)
+_PURCHASE = re.compile("order|purchase|buy|transaction|checkout|pay|paid|sale", re.IGNORECASE)
+_UNDONE = re.compile("refund|return|cancel|void|chargeback|remove", re.IGNORECASE)
 
 
 @dataclass
@@ -62,10 +62,20 @@ class _Section:
             self.lines.append(f"{key}: CHANGE_ME")
 
 
-def draft_spec(events: Path, items: Path | None, folder: Path) -> str:
+def draft_spec(
+    events: str | Path,
+    items: str | Path | None,
+    folder: Path,
+    *,
+    sql: str | None = None,
+    items_sql: str | None = None,
+) -> str:
     """Commented YAML, with paths relative to `folder`. Each doubt is a line with `UNSURE`."""
-    log = _open("events", events, folder)
-    catalogue = _open("items", items, folder) if items else None
+    items = items or (events if items_sql else None)
+    first, second = open_tables(
+        Source(path=str(events), sql=sql), Source(path=str(items), sql=items_sql) if items else None
+    )
+    log, catalogue = _section(first, folder), _section(second, folder) if second else None
     links = guesses.item_links(log.table, catalogue.table) if catalogue else []
     _draft_events(log, [ours for ours, _ in links[:1]])
     if catalogue:
@@ -85,12 +95,14 @@ def draft_spec(events: Path, items: Path | None, folder: Path) -> str:
     return "\n".join([*_trial(body, folder), body])
 
 
-def _open(key: str, path: Path, folder: Path) -> _Section:
-    source = Source(path=str(path))
-    table = Loader(Path.cwd()).load(key, source, guesses.USUAL_NAMES, everything=True).settle()
-    if key == "events":
-        table = table.keep(pl.int_range(len(table), eager=True) < _SAMPLE)
-    return _Section(table, [f"path: {_scalar(os.path.relpath(path.absolute(), folder))}"])
+def _section(opened: Opened, folder: Path) -> _Section:
+    section = _Section(opened.table)
+    keys, doubts = keys_of(opened, folder)
+    for key, value in keys.items():
+        if key in doubts:
+            section.unsure(doubts[key])
+        section.lines.append(f"{key}: {_scalar(value) if isinstance(value, str) else _list(value)}")
+    return section
 
 
 def _draft_events(log: _Section, linked: list[str]) -> None:
@@ -100,7 +112,11 @@ def _draft_events(log: _Section, linked: list[str]) -> None:
     log.insist("user", users, [column for column in others if column not in items[:1]])
     log.insist("item", items, others)
     times = log.free(guesses.time_columns(table))
-    log.insist("time", times, [])
+    if times and (clock := guesses.clock_for(table, times[0])):
+        log.propose("date", times[:1])
+        log.propose("time", [clock])
+    else:
+        log.insist("time", times, [])
     if times:
         try:
             table.times_or_null(times[0])
@@ -111,17 +127,19 @@ def _draft_events(log: _Section, linked: list[str]) -> None:
     orders = by_name(table, "session")
     log.propose(
         "session",
-        [each for each in orders if table.raw[each].drop_nulls().is_duplicated().any()][:1],
+        [each for each in [*orders, table.continued_by] if each and guesses.recurs(table, each)][
+            :1
+        ],
     )
     amounts = by_name(table, "value")
-    log.propose(
+    value = log.propose(
         "value", [each for each in amounts if guesses.feature_kind(table, each) == "number"]
     )
     log.propose("query", by_name(table, "query"))
     for column in log.free(by_name(table, "kind"))[:1]:
-        kinds = table.feature(column, "category").drop_nulls().unique().sort()
+        kinds = guesses.distinct(table, column)
         if 1 < len(kinds) <= _MOST_KINDS:
-            weights = (f"{_scalar(kind)}: {1 if _PURCHASE.search(kind) else 0.2}" for kind in kinds)
+            weights = (f"{_scalar(kind)}: {_weight(kind)}" for kind in kinds)
             log.unsure("the weights are a guess. Remove a kind to leave out its rows.")
             log.lines.append(
                 f"kind: {{column: {_scalar(column)}, weights: {{{', '.join(weights)}}}}}"
@@ -129,7 +147,17 @@ def _draft_events(log: _Section, linked: list[str]) -> None:
     if context := log.free(by_name(table, "context")):
         log.lines += _comment("Only what is known at the time of a request belongs here.")
         log.lines += ["features:", *(f"  {_scalar(column)}: category" for column in context)]
-    log.lines.append('# where: "quantity > 0"   # SQL, to drop returns and cancellations')
+    for column in log.free(by_name(table, "cancelled"))[:1]:
+        log.unsure("this leaves out cancelled orders.")
+        log.lines.append(f"where: {_scalar(_quoted(column) + ' IS NULL')}")
+        log.claimed.add(column)
+    if not log.lines[-1].startswith("where"):
+        log.lines.append('# where: "quantity > 0"   # SQL, to drop returns and cancellations')
+    _draft_fill(log, log.claimed - {value}, alike=[*users[:1], *times[:1]])
+
+
+def _weight(kind: str) -> float:
+    return 0 if _UNDONE.search(kind) else 1 if _PURCHASE.search(kind) else 0.2
 
 
 def _draft_items(catalogue: _Section, linked: list[str]) -> None:
@@ -142,7 +170,11 @@ def _draft_items(catalogue: _Section, linked: list[str]) -> None:
         catalogue.unsure("check that the radius is in km." if radii else "how far items reach.")
         if not catalogue.propose("radius_km", radii):
             catalogue.lines.append("# radius_km: 10")
-    catalogue.propose("available", by_name(table, "available"))
+    states = guesses.flags(table, by_name(table, "available"))
+    if len(states) == 1 and not re.search("(?i)active|available", states[0]):
+        catalogue.unsure(f"check that `{states[0]}` says whether an item may be offered.")
+    catalogue.propose("available", states)
+    catalogue.claimed.update(states)
     catalogue.propose("label", by_name(table, "label")[:1])
 
     kinds = {name: guesses.feature_kind(table, name) for name in catalogue.free(table.columns)}
@@ -159,11 +191,23 @@ def _draft_items(catalogue: _Section, linked: list[str]) -> None:
     if unused := [name for name in kinds if not kinds[name]]:
         more = f" and {len(unused) - 10} more" if len(unused) > 10 else ""
         catalogue.lines += _comment(f"Not used: {', '.join(unused[:10])}{more}.")
+    _draft_fill(catalogue, {*catalogue.claimed, *usable[:_MOST_FEATURES]})
+
+
+def _draft_fill(section: _Section, used: set[str], alike: Sequence[str] = ()) -> None:
+    table = section.table
+    if fill := implied_fill(table, once=set(table.columns) - used, alike=alike):
+        section.lines += _comment("These are written on the first row of each group only.")
+        section.lines.append(
+            f"fill_down: {{by: {_scalar(fill.by[0])}, columns: {_list(fill.columns)}}}"
+        )
 
 
 def _draft_location(section: _Section) -> bool:
     lats, lons = by_name(section.table, "lat"), by_name(section.table, "lon")
     if not (lats and lons):
+        lats = lons = guesses.points(section.table)[:1]
+    if not lats:
         return False
     section.claimed |= {*lats, *lons}
     line = f"location: {{lat: {_scalar(lats[0])}, lon: {_scalar(lons[0])}}}"
@@ -196,6 +240,15 @@ def _trial(draft: str, folder: Path) -> list[str]:
 def _comment(text: str) -> list[str]:
     printable = "".join(each if each.isprintable() else " " for each in text)
     return textwrap.wrap(printable, 96, initial_indent="# ", subsequent_indent="#   ")
+
+
+def _list(texts: Sequence[str]) -> str:
+    return f"[{', '.join(map(_scalar, texts))}]"
+
+
+def _quoted(column: str) -> str:
+    """A column's name in SQL."""
+    return '"' + column.replace('"', '""') + '"'
 
 
 def _scalar(text: str) -> str:

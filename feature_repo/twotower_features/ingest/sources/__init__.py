@@ -1,1 +1,1 @@
-"""Finding files, and reading each format into a grid of cells."""
+"""Files, databases and Delta tables, read as batches of rows. `batches.py` is the way in."""

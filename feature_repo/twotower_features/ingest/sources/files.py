@@ -1,22 +1,32 @@
-"""From a path in a spec to the files that it names, on this machine or in an object store."""
+"""From a path to the files that it names, on this machine or in an object store."""
 
 import glob
-import lzma
 import re
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
-from twotower_core.errors import InputError, TwotowerError, suggestion
+from twotower_core.errors import InputError, suggestion
 from twotower_core.redaction import without_credentials
+from twotower_features.ingest.sources.complaints import store_errors
 
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
-_TABLES = {".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson", ".xlsx", *_COMPRESSIONS}
+# The endings of tables, and of what may as well be a note or a manifest beside them.
+_TABLE = re.compile(
+    r"\.(csv|tsv|psv|parquet|pq|jsonl|ndjson|xls[xmb]?|ods|orc|avro|arrow|feather)$"
+)
+_MAYBE_TABLE = re.compile(r"(^[^.]*|\.(txt|dat|tab|json|geojson|zip|tar|tgz|\d+))$")
+_PACKED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$")
 _NOT_DATA = (".", "_", "~$")  # Hidden files, Spark's markers and Excel's locks.
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_DELTA_LOG = "_delta_log"
+_IN_DELTA_LOG = re.compile(f"/?{_DELTA_LOG}/")
+_OTHER_LAKEHOUSES = {"Iceberg": r"(^|/)metadata/[^/]*\.metadata\.json", "Hudi": r"(^|/)\.hoodie/"}
 
 
 @dataclass(frozen=True)
@@ -24,68 +34,116 @@ class File:
     name: str  # For messages: short, and without credentials.
     system: fsspec.AbstractFileSystem
     path: str
+    may_be_a_note: bool = False  # It lies in a folder, and its name does not say what it is.
 
     @property
-    def partitions(self) -> dict[str, str]:
-        """The columns that folder names such as `city=muscat/` stand for."""
-        return dict(re.findall(r"([^/=]+)=([^/]*)/", self.name))
+    def partitions(self) -> dict[str, str | None]:
+        """The columns that folder names such as `city=New%20York/` stand for."""
+        found = re.findall(r"([^/=]+)=([^/]*)/", self.name)
+        return {
+            unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in found
+        }
 
-    def read(self) -> bytes:
-        compression = _COMPRESSIONS.get(PurePosixPath(self.path).suffix.lower())
-        with _explained(self.name), self.system.open(self.path, compression=compression) as file:
-            content: bytes = file.read()
-        return content
+    @property
+    def local_path(self) -> Path | None:
+        return Path(self.path) if isinstance(self.system, LocalFileSystem) else None
 
 
-def find_files(path: str, folder: Path) -> list[File]:
-    """The file at a path, the tables in a folder, or what a glob matches, in order of name."""
+@dataclass(frozen=True)
+class Listing:
+    """What a path holds: files in order of name, or one Delta table."""
+
+    files: list[File] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)  # The names of files that are no tables.
+    delta_table: str | None = None
+
+
+def find_files(path: str, folder: Path) -> Listing:
+    """The file at a path, the files in a folder, or what a glob matches."""
     name = without_credentials(path)
-    with _explained(name):
+    with store_errors(name):
         if "://" in path:
             system, root = fsspec.url_to_fs(path, use_listings_cache=False)
-            matches = [root] if system.exists(root) else system.glob(root)
-            prefix = ""
+            prefix, matches = "", _at(system, root) or system.glob(root, detail=True)
         else:
-            system, local = fsspec.filesystem("file"), Path(path).expanduser()
-            found = glob.glob(str(local), root_dir=folder, recursive=True)  # noqa: PTH207
-            matches = [str((folder / match).absolute()) for match in found]
-            if (folder / local).exists():
-                matches = [str((folder / local).absolute())]
-            prefix = f"{folder.absolute()}/"
-        paths = sorted({each for match in matches for each in _tables_at(system, match)})
-    if matches and not paths:
-        raise InputError(f"{name} holds no CSV, TSV, Parquet, JSON Lines or xlsx file.")
-    if not paths:
-        hint = ""
-        if prefix:
+            system, local = LocalFileSystem(), Path(path).expanduser()
+            root, prefix = str((folder / local).absolute()), f"{folder.absolute()}/"
+            found = glob.iglob(str(local), root_dir=folder, recursive=True)  # noqa: PTH207
+            matches = _at(system, root) or {
+                each: info
+                for match in found
+                for each, info in _at(system, str((folder / match).absolute())).items()
+            }
+        if not matches:
             beside = (each.name for each in (folder / path).parent.glob("*"))
             hint = suggestion(Path(path).name, beside) or f" Paths are relative to {folder}."
-        raise InputError(f"There is no file at {name}.{hint}")
-    return [File(without_credentials(each.removeprefix(prefix)), system, each) for each in paths]
+            raise InputError(f"There is no file at {name}.{hint if prefix else ''}")
+        folders = [each for each, info in matches.items() if info["type"] == "directory"]
+        inside = {each: each[len(top) :] for top in folders for each in system.find(top)}
+        if folders == [root] and any(map(_IN_DELTA_LOG.match, inside.values())):
+            return Listing(delta_table=path if "://" in path else root)
+        named = [each for each in matches if each not in folders]
+        _refuse_lakehouses(system, name, root, [*inside, *named], is_one_file=named == [root])
+    named = [each for each in named if not PurePosixPath(each).name.startswith(("~$", "_SUCCESS"))]
+    return listing_of(system, named, inside, prefix)
 
 
-def _tables_at(system: fsspec.AbstractFileSystem, path: str) -> list[str]:
-    if not system.isdir(path):
-        return [] if PurePosixPath(path).name.startswith(("~$", "_SUCCESS")) else [path]
-    inside = {each: PurePosixPath(each[len(path) :]) for each in system.find(path)}
-    visible = {
-        each: name.suffix.lower()
-        for each, name in inside.items()
-        if not any(part.startswith(_NOT_DATA) for part in name.parts)
+def listing_of(
+    system: fsspec.AbstractFileSystem,
+    named: Iterable[str],
+    inside: dict[str, str],
+    prefix: str = "",
+) -> Listing:
+    """The files that were named, and the tables among those inside a folder or an archive.
+
+    `inside` gives each path from the top of its folder.
+    """
+    is_note: dict[str, bool | None] = {
+        path: _may_be_a_note(PurePosixPath(below).name.lower())
+        for path, below in inside.items()
+        if not any(part.startswith(_NOT_DATA) for part in PurePosixPath(below).parts)
     }
-    # A note or a manifest may lie beside the tables, so these names count only on their own.
-    return [each for each, suffix in visible.items() if suffix in _TABLES] or [
-        each for each, suffix in visible.items() if suffix in ("", ".txt", ".json")
-    ]
+    is_note |= dict.fromkeys(named, False)
+    listing = Listing()
+    for path, note in sorted(is_note.items()):
+        shown = without_credentials(path.removeprefix(prefix))
+        if note is None:
+            listing.passed_over.append(shown)
+        else:
+            listing.files.append(File(shown, system, path, note))
+    return listing
 
 
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise InputError(f"Cannot read {name}: {error}. S3 needs the `s3` extra.") from None
-    except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"Cannot read {name}: {error}") from None
-    except Exception as error:  # Each store's client has exceptions of its own.
-        raise TwotowerError(f"Cannot read {name}: {error}") from None
+def _at(system: fsspec.AbstractFileSystem, path: str) -> dict[str, Any]:
+    """The path with its details, if it exists. fsspec's `exists` would take an outage for no."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return {path: system.info(path)}
+    return {}
+
+
+def _may_be_a_note(name: str) -> bool | None:
+    """False for a table's name, and None for one that no table has, such as `orders.csv.bak`."""
+    name = _PACKED.sub("", name)
+    return False if _TABLE.search(name) else True if _MAYBE_TABLE.search(name) else None
+
+
+def _refuse_lakehouses(
+    system: fsspec.AbstractFileSystem, name: str, root: str, paths: list[str], *, is_one_file: bool
+) -> None:
+    """The data files of such a table hold rows that its log says are deleted."""
+    if not is_one_file and any(each.endswith((".parquet", ".orc", ".avro")) for each in paths):
+        top = re.split(r"/[^/]*[*?=]|/data/?$", root)[0]  # Above any glob, partition or `data`.
+        for marker in (_DELTA_LOG, "metadata", ".hoodie") if top != root else ():
+            with suppress(FileNotFoundError, PermissionError):
+                paths = [*paths, *system.ls(f"{top}/{marker}", detail=False)]
+    if any(f"/{_DELTA_LOG}/" in each for each in paths):
+        raise InputError(
+            f"{name} has files of a Delta table, which still hold its deleted rows. Name the "
+            f"table's own folder, the one with `{_DELTA_LOG}`, and choose rows with `where`."
+        )
+    for kind, marker in _OTHER_LAKEHOUSES.items():
+        if any(re.search(marker, each) for each in paths):
+            raise InputError(
+                f"{name} is an Apache {kind} table, whose files still hold its deleted rows. "
+                "Read it with `sql` through your query engine's URL, or export it as Parquet."
+            )

@@ -30,6 +30,18 @@ def header_position(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> i
     return max(range(len(rows)), key=merit)
 
 
+def looks_like_data(row: Sequence[str], header: Sequence[str]) -> bool:
+    """Whether a row above the header is as full as a row of the table, and so is not a title."""
+    return sum(map(bool, row)) >= max(3, sum(map(bool, header)) - 1)
+
+
+def check_given_header(header: Sequence[str], rows: Sequence[Sequence[str]], file: str) -> None:
+    """Refuse a `header` that has more or fewer names than the first rows have cells."""
+    width = median_high([len(row) for row in rows if any(row)] or [len(header)])
+    if width < len(header) or any(any(row[len(header) :]) for row in rows[:1]):
+        raise InputError(f"`header` has {len(header)} names, and {file} has {width} columns.")
+
+
 def find_column(header: Sequence[str], name: str, file: str) -> int | None:
     """A column's position. Letter case and spacing matter only between look-alikes."""
     found = [at for at, each in enumerate(header) if each == name] or [

@@ -46,6 +46,8 @@ def read_features(table: RawTable, section: tables.Table) -> dict[str, pl.Series
     for feature, kind in zip(features, section.features.values(), strict=True):
         if kind == "category":
             _warn_of_look_alikes(table, feature)
+        elif kind == "tags":
+            _warn_of_unsplit_tags(table, feature)
     return dict(zip(section.feature_columns, features, strict=True))
 
 
@@ -64,4 +66,18 @@ def _warn_of_look_alikes(table: RawTable, categories: pl.Series) -> None:
         table.rejects.warnings.append(
             f"{table.cite(categories == pair[1])}: `{categories.name}` has both {first} and "
             f"{second}, which differ only in case or form and count as two categories."
+        )
+
+
+def _warn_of_unsplit_tags(table: RawTable, tags: pl.Series) -> None:
+    """Where no cell has two tags, and the words of some are the tags of others."""
+    if table.raw[tags.name].dtype != pl.String or (tags.list.len() > 1).any():
+        return
+    alone = tags.list.first()
+    words = alone.str.split(" ")
+    has_tag = words.list.eval(pl.element().is_in(pl.lit(alone.unique().implode()))).list.any()
+    if (unsplit := has_tag & (words.list.len() > 1)).any():
+        table.rejects.warnings.append(
+            f"{table.cite(unsplit, tags.name)}, which is read as one tag. If each word is one, "
+            f"give `{table.key}.compute` the column as string_split(\"{tags.name}\", ' ')."
         )

@@ -9,10 +9,12 @@ import polars as pl
 from twotower_core.errors import InputError
 from twotower_core.spec.signature import Kinds
 from twotower_core.spec.tables import Events
-from twotower_features.ingest.joins import assemble
+from twotower_features.ingest.assembly import assemble
+from twotower_features.ingest.baskets import refuse_unsplit_lists
 from twotower_features.ingest.loader import Loader
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.rejects import IdTest
+from twotower_features.ingest.sources.headers import squashed
 from twotower_features.ingest.tables.catalogue_match import (
     event_keys,
     in_catalogue,
@@ -58,6 +60,8 @@ def read_events(
     if events.date:
         table = _with_dates(table, events.date, events.time)
     table = _with_times(table, events.time, cutoff)
+    if not events.date and squashed(events.time).endswith("date"):
+        _question_dates(table, events.time)
     other_kinds = []
     if events.kind:
         table = _with_kinds(table, events, events.kind)
@@ -71,6 +75,7 @@ def read_events(
     advice = f"To leave out guests, set `events.where` to '\"{events.user}\" IS NOT NULL'."
     table = table.reject(table.clean["user"].is_null(), "with no user", advice=advice)
     table = table.reject(table.clean["item"].is_null(), "with no item")
+    _question_items(table, events.item, listing)
     table, gone = in_catalogue(table, events.item, listing)
     warn_of_empty(table)
 
@@ -89,6 +94,7 @@ def read_events(
     users = table.clean["user"].unique()
     _question_users(table, events.user, users)
     order, repeats = _distinct_in_order(table, users)
+    table.rejects.assert_accounted_for(table.key, used=len(order))
     clean = table.clean
     del table  # Its raw columns would double the peak of memory.
     return clean[order], UnusedEvents(
@@ -123,10 +129,23 @@ def _with_times(table: RawTable, column: str, cutoff: datetime | None) -> RawTab
     late = table.clean["time"] > datetime.now(UTC) + _CLOCK_ERROR
     table = table.reject(late, "with a time in the future", column)
     if cutoff and len(table):
-        table = table.keep(table.clean["time"] < cutoff.astimezone(UTC))
+        is_before = table.clean["time"] < cutoff.astimezone(UTC)
+        table.rejects.rows_read[table.key] -= int((~is_before).sum())
+        table = table.keep(is_before)
         if not len(table):
             raise InputError(f"{table.path} has no events before {cutoff}.")
     return table
+
+
+def _question_dates(table: RawTable, column: str) -> None:
+    """Warn where the events are timed by their date alone, beside a column of times of day."""
+    twin = squashed(column).removesuffix("date") + "time"
+    clocks = [name for name in table.header if squashed(name) == twin]
+    if clocks and table.clean["time"].dt.convert_time_zone(table.zone).dt.time().n_unique() == 1:
+        table.rejects.warnings.append(
+            f"`{column}` has no time of day. If `{clocks[0]}` has it, set `events.date: {column}` "
+            f"and `events.time: {clocks[0]}`."
+        )
 
 
 def _with_kinds(table: RawTable, events: Events, kinds: Kinds) -> RawTable:
@@ -140,6 +159,14 @@ def _with_kinds(table: RawTable, events: Events, kinds: Kinds) -> RawTable:
             raise InputError(f"{problem}. It has no others.")
         table.rejects.warnings.append(f"{problem}. Their rows are set aside.")
     return table
+
+
+def _question_items(table: RawTable, column: str, listing: ItemTable | None) -> None:
+    ids = table.clean["item"].unique()
+    if listing:
+        unknown = ids.filter(~ids.is_in(listing.items["id"].implode()))
+        ids = pl.concat([unknown, listing.items["id"].str.extract("^([^,;|]*)$").drop_nulls()])
+    refuse_unsplit_lists(table, column, ids)
 
 
 def _question_users(table: RawTable, column: str, users: pl.Series) -> None:

@@ -6,7 +6,7 @@ import polars as pl
 
 from twotower_core.errors import InputError
 from twotower_core.spec.tables import Groups, Items, Users
-from twotower_features.ingest.joins import assemble
+from twotower_features.ingest.assembly import assemble
 from twotower_features.ingest.loader import Loader
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.rejects import FILE, ROW
@@ -83,6 +83,7 @@ def _one_row_each(table: RawTable, column: str, *may_differ: str) -> RawTable:
         advice = "The last row with an id is the one that counts."
         earlier = ~table.clean["id"].is_last_distinct()
         table = table.reject(earlier, "with a duplicate id", column, advice=advice)
+    table.rejects.assert_accounted_for(table.key, used=len(table))
     warn_of_empty(table.settle())
     return table
 

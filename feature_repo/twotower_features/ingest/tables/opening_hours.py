@@ -1,17 +1,18 @@
 """Opening hours as people write them, to shifts in minutes since Monday 00:00."""
 
 import re
+from dataclasses import replace
 
 import polars as pl
 
 from twotower_core.errors import InputError
 from twotower_core.spec.tables import Hours
-from twotower_features.ingest.joins import assemble
+from twotower_features.ingest.assembly import assemble
 from twotower_features.ingest.loader import Loader, require
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.sources.headers import squashed
 from twotower_features.ingest.tables.columns import named
-from twotower_features.ingest.values.cells import as_written, is_placeholder, to_labels
+from twotower_features.ingest.values.cells import as_written, is_placeholder
 
 _DAY = 24 * 60
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -28,18 +29,12 @@ _CLOCK = r"""(?x) ^ (?: (?: 1899-12-3[01] | 19(?:00|04|70)-01-01 ) [\ t] )?
 
 def load_hours(loader: Loader, hours: Hours) -> RawTable:
     columns = named("items.hours", hours, "item", "day")
-    spellings = [
-        column.replace("{day}", day[:length])
-        for column in (*hours.opens, *hours.closes)
-        for day in _WEEKDAYS
-        for length in (None, 3)
-    ]
-    return assemble(loader, "items.hours", hours, columns, optional=spellings)
+    return assemble(loader, "items.hours", hours, columns, optional=_spellings(hours))
 
 
 def to_timetables(table: RawTable, hours: Hours) -> pl.DataFrame:
     """`id` and `hours`, for the items whose hours are given. `table.clean` holds the ids."""
-    shifts = []
+    table, shifts = _with_padded_clocks(table, hours), []
     for opens, closes in zip(hours.opens, hours.closes, strict=True):
         if "{day}" in opens:
             for number, day in enumerate(_WEEKDAYS):
@@ -56,6 +51,42 @@ def to_timetables(table: RawTable, hours: Hours) -> pl.DataFrame:
     shift = pl.struct((pl.col("opens", "closes") + _DAY * pl.col("day")).cast(pl.Int32))
     ordered = week.select("id", "opens", hours=shift).unique().sort("hours")
     return ordered.group_by("id").agg(pl.col("hours").filter(pl.col("opens").is_not_null()))
+
+
+def _with_padded_clocks(table: RawTable, hours: Hours) -> RawTable:
+    """Where times are numbers such as 1730, they have lost their leading zeros: 30 is 00:30."""
+    columns = [name for name in table.columns if name in _spellings(hours)]
+    digits = {name: table.labels(name).str.extract("^([0-9]{1,4})$") for name in columns}
+    numbers = pl.concat([pl.Series(dtype=pl.String), *digits.values()]).drop_nulls().cast(pl.Int32)
+    if not (numbers >= 100).any():
+        return table
+    by_quarters = (numbers % 15 == 0) | (numbers == _DAY - 1)
+    could_be_minutes = by_quarters.all() and not (numbers % 100 % 15 == 0).all()
+    for name, text in digits.items():
+        number = text.cast(pl.Int32)
+        if could_be_minutes and (odd := number % 100 % 15 != 0).any():
+            raise InputError(
+                f"{table.cite(odd, name)}, which looks like minutes since midnight. If so, give "
+                f"`{table.key}.compute` each such column as printf('%d:%02d', \"{name}\" // 60, "
+                f'"{name}" % 60). If not, write 540 as 05:40.'
+            )
+        if (odd := (text.str.len_bytes() < 3) & (number <= 24) & (number % 15 != 0)).any():
+            raise InputError(
+                f"{table.cite(odd, name)}, among times such as 1730, so it could be hours or "
+                "minutes. Write it as 09:00 or 00:09."
+            )
+    padded = (text.str.zfill(4).fill_null(table.labels(name)) for name, text in digits.items())
+    return replace(table, raw=table.raw.with_columns(padded))
+
+
+def _spellings(hours: Hours) -> list[str]:
+    """The names that the columns of opening and closing times may have."""
+    return [
+        column.replace("{day}", day[:length])
+        for column in (*hours.opens, *hours.closes)
+        for day in _WEEKDAYS
+        for length in (None, 3)
+    ]
 
 
 def _column_for(table: RawTable, pattern: str, day: str) -> str:
@@ -80,7 +111,7 @@ def _shifts(table: RawTable, opens: str, closes: str) -> pl.DataFrame:
 
 
 def _minutes(table: RawTable, column: str) -> pl.Series:
-    text = to_labels(table.raw[column]).str.to_lowercase()
+    text = table.labels(column).str.to_lowercase()
     text = text.replace({"noon": "12:00", "midnight": "0:00"})
     hour, minute = pl.col("hour").cast(pl.Int32), pl.col("minute").cast(pl.Int32).fill_null(0)
     afternoon = 12 * (pl.col("half") == "p").cast(pl.Int32)
@@ -97,7 +128,7 @@ def _minutes(table: RawTable, column: str) -> pl.Series:
 
 def _weekdays(table: RawTable, column: str, monday: int | None) -> pl.Series:
     """The days that each row is about, with Monday as 0."""
-    text = to_labels(table.raw[column]).fill_null("")
+    text = table.labels(column).fill_null("")
     meanings = {each: _days_meant(each, 1 if monday is None else monday) for each in text.unique()}
     if unknown := [each for each, days in meanings.items() if not days]:
         raise InputError(

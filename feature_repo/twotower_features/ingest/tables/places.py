@@ -10,13 +10,22 @@ from twotower_features.ingest.values.cells import as_written, without
 
 _OPEN_SEA_DEGREES = 4  # No land lies this near (0, 0), where radians and scaled values fall.
 _PLACES_LOOKED_UP = 500
+_UNKNOWN = "The place is read as unknown."
+POINT = r"""(?ix) ^ (?: \[ | (?: srid=4326; )? point \s* z? \s* \( ) \s* "?
+    (?<lon> -?[0-9.]+ (?:e-?[0-9]+)? ) [\s,"]+ (?<lat> -?[0-9.]+ (?:e-?[0-9]+)? )
+    [-0-9.\s,"]* [\])] $"""
+_NO_POINT = r"(?i)^(\[[\s,nul]*\]|point empty)$"
 
 
 def read_places(table: RawTable, location: Location) -> dict[str, pl.Series]:
     """`lat` and `lon` in degrees, both null where the place is unknown or impossible."""
-    columns = location.lat, location.lon
-    lat, lon = (_degrees(table, column) for column in columns)
-    swapped = f"Are `{location.lat}` and `{location.lon}` swapped?"
+    columns = tuple(dict.fromkeys([location.lat, location.lon]))
+    if len(columns) == 1:
+        lat, lon = _pairs(table, location.lat)
+        swapped = f"A pair is read as [longitude, latitude]. {_advice(table, location.lat)}"
+    else:
+        lat, lon = (_degrees(table, column) for column in columns)
+        swapped = f"Are `{location.lat}` and `{location.lon}` swapped?"
     not_degrees = (
         f"These coordinates are not degrees: convert them, or leave out `{table.key}.location`."
     )
@@ -39,21 +48,44 @@ def read_places(table: RawTable, location: Location) -> dict[str, pl.Series]:
         fits_swapped = (lat.abs() <= 180) & (lon.abs() <= 90)
         cause = swapped if fits_swapped.filter(outside)[0] else not_degrees
         problem = f"{table.cite(outside, *columns)}, outside -90..90 and -180..180. {cause}"
-        table.doubt(outside, lat.count(), problem, "The place is read as unknown.")
+        table.doubt(outside, lat.count(), problem, _UNKNOWN)
         lat, lon = without(lat, outside), without(lon, outside)
     _look_for_swaps(table, lat, lon, columns, swapped)
     return {"lat": lat, "lon": lon}
 
 
+def _pairs(table: RawTable, column: str) -> tuple[pl.Series, pl.Series]:
+    """The latitudes and longitudes in a column of points, as GeoJSON and WKT write them."""
+    raw = table.raw[column]
+    if isinstance(raw.dtype, pl.List | pl.Array) and raw.dtype.inner.is_numeric():
+        raw = "[" + raw.cast(pl.List(pl.String)).list.join(",", ignore_nulls=False) + "]"
+    text = as_written(raw)
+    lon, lat = text.str.extract_groups(POINT).struct.unnest().cast(pl.Float64, strict=False)
+    if (unread := lat.is_null() & ~text.str.contains(_NO_POINT)).any():
+        problem = f"{table.cite(unread, column)}, which is not [longitude, latitude] or a POINT."
+        table.doubt(unread, text.count(), f"{problem} {_advice(table, column)}", _UNKNOWN)
+    return lat, lon
+
+
+def _advice(table: RawTable, column: str) -> str:
+    is_list = table.raw[column].dtype.is_nested()
+    first = f'"{column}"[1]' if is_list else f"trim(split_part(\"{column}\", ',', 1), '()[] ')"
+    return f"Otherwise take it apart in `{table.key}.compute`: its first number is {first}."
+
+
 def _degrees(table: RawTable, column: str) -> pl.Series:
     """Degrees have no thousands, so a comma is a decimal mark."""
     raw = table.raw[column]
+    if (pairs := as_written(raw.head(_PLACES_LOOKED_UP)).str.contains(POINT)).any():
+        raise InputError(
+            f"{table.cite(pairs, column)}, a pair. Name that column as both `lat` and `lon`."
+        )
     commas = as_written(raw).str.contains(",", literal=True).sum() if raw.dtype == pl.String else 0
     return table.numbers(column, "," if 2 * commas > raw.count() else ".")
 
 
 def _look_for_swaps(
-    table: RawTable, lat: pl.Series, lon: pl.Series, columns: tuple[str, str], swapped: str
+    table: RawTable, lat: pl.Series, lon: pl.Series, columns: tuple[str, ...], swapped: str
 ) -> None:
     """A swap that stays within range mostly lands at sea or in Antarctica."""
     places = pl.DataFrame({"lat": lat, "lon": lon}).with_row_index().drop_nulls()

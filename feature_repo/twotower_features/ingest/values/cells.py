@@ -1,17 +1,26 @@
 """Columns of any type as text, ids, numbers, flags or tags. What cannot be read becomes null."""
 
+from contextlib import suppress
+
 import polars as pl
 
 from twotower_core.data.columns import label_column, lost_digits, text_column
 from twotower_core.data.feature_kinds import NUMBER, TAGS
 from twotower_core.normalization import PADDING
+from twotower_features.ingest.values.nested import as_text, holds_records
 
 _PLACEHOLDERS = ["na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-"]
-_FLAGS = {
-    **dict.fromkeys(["true", "t", "yes", "y", "1", "on", "active", "open", "available"], True),
-    **dict.fromkeys(["false", "f", "no", "n", "0", "off", "inactive", "closed"], False),
-    "unavailable": False,
-}
+_YES = "true t yes y 1 on active open available enabled published live online instock visible"
+_NO = (
+    "false f no n 0 off inactive closed unavailable disabled unpublished draft archived deleted "
+    "paused offline outofstock soldout hidden discontinued"
+)
+_FLAGS = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
+# The hexadecimal digits of well-formed UTF-8 that has no control characters but tabs and breaks.
+_UTF8 = """(?x) ^ (?: 0[9ad] | [2-6]. | 7[^f] | (?: c[2-9a-f] | d. ) [89ab].
+    | (?: e0[ab] | ed[89] | e[^0d][89ab] ) . [89ab].
+    | (?: f0[9ab] | f[123][89ab] | f48 ) . [89ab]. [89ab]. )* $"""
+_SHORTEST_HASH = 12  # Bytes, as in MongoDB's ids.
 _UUID = "^(.{8})(.{4})(.{4})(.{4})(.{12})$"
 _NUMBERS = {
     ".": r"^[-+]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE][-+]?\d+)?$",
@@ -55,22 +64,36 @@ def is_placeholder(column: pl.Series) -> pl.Series:
 
 
 def as_written(column: pl.Series) -> pl.Series:
+    """Any column as text, with lists and records as JSON."""
     dtype = column.dtype
-    if _is_flat_list(column):
-        return column.cast(pl.List(pl.String)).list.join(", ")
     if dtype.is_nested() or dtype == pl.Object:
-        cells = (None if cell is None else str(cell) for cell in column.to_list())
+        cells = (as_text(cell) for cell in column.to_list())
         return pl.Series(column.name, cells, pl.String)
     if dtype == pl.Duration:  # Databases hand over times of day as these.
         return column.dt.total_microseconds().cast(pl.Datetime).dt.strftime("%T")
     if dtype == pl.Binary:
-        digits = column.bin.encode("hex")
-        if not digits.str.contains("^([2-7].)*$").all():  # Not text, so most likely UUIDs.
-            return digits.str.replace(_UUID, "$1-$2-$3-$4-$5")
+        with suppress(CellError):
+            return from_bytes(column)
+        return column.bin.encode("hex")
     return column.cast(pl.String)
 
 
+def from_bytes(column: pl.Series) -> pl.Series:
+    """Bytes as UTF-8 text, or in the usual digits where they are UUIDs or hashes."""
+    digits = column.bin.encode("hex")
+    is_text = digits.str.contains(_UTF8)
+    sizes = column.bin.size().drop_nulls().unique().to_list()
+    if is_text.all():
+        return trimmed(column.cast(pl.String))
+    if len(sizes) == 1 and sizes[0] >= _SHORTEST_HASH and 2 * is_text.sum() < column.count():
+        return digits.str.replace(_UUID, "$1-$2-$3-$4-$5")
+    problem = "bytes that are neither UTF-8 text nor a UUID or a hash. Export the column as text"
+    raise CellError(~is_text, problem)
+
+
 def to_text(column: pl.Series) -> pl.Series:
+    if _is_flat_list(column):
+        column = column.cast(pl.List(pl.String)).list.join(", ")
     return text_column(_plain(column))
 
 
@@ -97,16 +120,27 @@ def to_numbers(column: pl.Series, decimal: str | None = None) -> pl.Series:
 
 
 def to_flags(column: pl.Series) -> pl.Series:
-    words = to_labels(column).str.to_lowercase()
+    words = to_labels(column).str.to_lowercase().str.replace_all(r"\b[ _-]\b|_", "")
     return words.replace_strict(_FLAGS, default=None, return_dtype=pl.Boolean)
 
 
 def to_tags(column: pl.Series) -> pl.Series:
-    return TAGS.column(column if _is_flat_list(column) else _plain(column))
+    is_ready = _is_flat_list(column) or column.dtype.is_numeric()
+    try:
+        return TAGS.column(column if is_ready else as_written(column))
+    except ValueError:
+        records = as_written(column).str.contains(":", literal=True)
+        problem = "which holds records. Name the field that is the tag, as in `{column}.FIELD`"
+        raise CellError(records, problem) from None
 
 
 def _plain(column: pl.Series) -> pl.Series:
-    """Numbers as they are, and anything else as text."""
+    """Numbers as they are, and any other single value as text."""
+    if column.dtype.is_nested() and column.count():
+        problem = "a list, where one value is needed. A feature that is a list has the kind `tags`"
+        if holds_records(column.dtype):
+            problem = "a record, where one value is needed. Name a field, as in `{column}.FIELD`"
+        raise CellError(column.is_not_null(), problem)
     return column if column.dtype.is_numeric() else as_written(column)
 
 

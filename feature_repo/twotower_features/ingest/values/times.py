@@ -126,10 +126,16 @@ def _date(day_first: bool) -> pl.Expr:
         return pl.coalesce(_number(part), name.replace_strict(_MONTHS, range(1, 13), default=None))
 
     first, second, third = map(_number, ("first", "second", "third"))
-    century = pl.when(third >= 100).then(0).when(third < 69).then(2000).otherwise(1900)
+    century = (
+        pl.when(pl.col("third").str.len_bytes() > 2)
+        .then(0)
+        .when(third < 69)
+        .then(2000)
+        .otherwise(1900)
+    )
     return (
-        pl.when(first >= 1000)
-        .then(pl.format("{}-{}-{}", first, month("second"), third))
+        pl.when(first.is_not_null() & (pl.col("first").str.len_bytes() == 4))
+        .then(pl.format("{}-{}-{}", "first", month("second"), third))
         .when(first.is_not_null() & (second.is_null() | day_first))
         .then(pl.format("{}-{}-{}", century + third, month("second"), first))
         .otherwise(pl.format("{}-{}-{}", century + third, month("first"), second))
@@ -154,7 +160,7 @@ def _day_comes_first(parts: pl.DataFrame, time_format: str | None) -> bool:
     if stated := re.match("%-?([dem])", time_format or ""):
         return stated[1] != "m"
     first, second = parts.select(_number("first"), _number("second"))
-    is_open = (first < 1000) & second.is_not_null()
+    is_open = (parts["first"].str.len_bytes() < 3) & (first > 0) & (second > 0)
     fix = "Set `{table}.time_format` to a pattern such as "
     if (short := is_open & (parts["mark"] == "-") & (parts["third"].str.len_bytes() < 4)).any():
         raise CellError(short, f'where the year could be first or last. {fix}"%y-%m-%d %H:%M"')

@@ -1,0 +1,57 @@
+"""Lists and records that an export wrote as text: JSON, Python's, NumPy's, R's and PostgreSQL's."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+BRACKETED = r"""(?s)^(\[.*\]|\{.*\}|c?\(["'].*\))$"""
+
+_ELEMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^,\s\[\]{}][^,\[\]{}]*""")
+_HAS_RECORD = re.compile(r"""\{\s*u?(["'])[^"']*\1\s*:""")
+_NUMBERS = re.compile(r"[-+\d.\s]+")
+_NAME_FIELDS = ("name", "alias", "slug", "title", "label", "tag")
+
+
+def parse_written(cell: str) -> list[Any] | dict[str, Any] | None:
+    """The list or record that a cell spells out, or None if it is not in brackets."""
+    if not re.match(BRACKETED, cell):
+        return None
+    with suppress(ValueError, RecursionError):
+        written: list[Any] | dict[str, Any] = json.loads(cell, parse_constant=lambda _: None)
+        return written
+    if _HAS_RECORD.search(cell) and isinstance(literal := _literal(cell), list | dict):
+        return literal
+    elements: list[Any] = []
+    for element in map(str.strip, _ELEMENT.findall(cell.removeprefix("c")[1:-1])):
+        if element[0] == element[-1] and element[0] in "\"'":
+            elements.append(("\\" in element and _literal(element)) or element[1:-1])
+        elif _NUMBERS.fullmatch(element):
+            elements += element.split()
+        elif element not in ("NULL", "None", "nan"):
+            elements.append(element)
+    return elements
+
+
+def names_in(value: Any) -> Iterator[Any]:
+    """The plain values in nested lists. A record stands for its name, and must have one."""
+    if isinstance(value, dict):
+        fields = {str(key).lower(): each for key, each in value.items()}
+        if fields and not fields.keys() & _NAME_FIELDS:
+            raise ValueError("holds records that have no `name`")
+        value = next((fields[key] for key in _NAME_FIELDS if key in fields), None)
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from names_in(each)
+    elif value is not None:
+        yield value
+
+
+def _literal(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # Python warns of escapes that it lacks.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(text)
+        return None

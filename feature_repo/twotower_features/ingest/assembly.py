@@ -1,0 +1,120 @@
+"""A table as its part of the spec describes it: filled down, joined, computed and filtered."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from twotower_core.spec import tables
+from twotower_features.ingest.baskets import one_row_for_each_item
+from twotower_features.ingest.expressions import Expression
+from twotower_features.ingest.fill_down import filled, implied_fill
+from twotower_features.ingest.joins import joined
+from twotower_features.ingest.loader import Loader, require
+from twotower_features.ingest.raw_table import RawTable
+from twotower_features.ingest.sections import keyed_joins
+from twotower_features.ingest.sources.headers import squashed
+from twotower_features.ingest.values.cells import trimmed
+
+
+@dataclass(frozen=True)
+class _Computation:
+    names: list[str]  # The spellings by which its column is asked for.
+    expression: Expression
+
+
+def assemble(
+    loader: Loader,
+    key: str,
+    source: tables.Source,
+    columns: Mapping[str, str],
+    *,
+    optional: Collection[str] = (),
+    lists: Collection[str] = (),
+) -> RawTable:
+    """`columns` maps each name to the spec key that asks for it.
+
+    A column comes from the first table that has it. Those in `lists` may have several rows for
+    each key of a join, which become one list.
+    """
+    where = source.where and Expression.parse(f"{key}.where", source.where, is_condition=True)
+    needed = dict.fromkeys(where.columns if where else (), f"{key}.where") | dict(columns)
+    joins, fill = keyed_joins(key, source), source.fill_down
+    asked = [*needed, *optional, *(name for join in joins.values() for name in join.keys)]
+    pending, wanted = _computations(loader, key, source, asked)
+    to_fill = dict.fromkeys([*fill.by, *fill.columns] if fill else (), f"{key}.fill_down")
+
+    table = loader.load(key, source, dict.fromkeys([*wanted, *to_fill]))
+    require(to_fill, table)
+    table = _filled_down(table, [*wanted, *to_fill], pending)
+    table, others = _computed(table, pending), []
+    for join_key, join in joins.items():
+        require(dict.fromkeys(join.keys, f"{join_key}.using"), table)
+        lacking = [name for name in wanted if name not in table]
+        using = dict.fromkeys(join.keys.values(), f"{join_key}.using")
+        other = assemble(loader, join_key, join, using, optional=lacking).settle()
+        brought = [name for name in lacking if name in other]
+        table = _computed(joined(table, other, join.keys, brought, lists), pending)
+        loader.joined.update({(key, name): other.path for name in brought})
+        others.append(other)
+    inputs = {name: each.expression.key for each in pending for name in each.expression.columns}
+    require(inputs | needed, table, *others)
+    return where.filter(table) if where and len(table) else table
+
+
+def _computations(
+    loader: Loader, key: str, source: tables.Source, asked: list[str]
+) -> tuple[list[_Computation], list[str]]:
+    """The computations that are needed, in order, and the columns to read for them and the rest."""
+    needed: list[_Computation] = []
+    for name, sql in reversed(source.compute.items()):
+        expression = Expression.parse(f"{key}.compute.{name}", sql)
+        if names := [each for each in asked if squashed(each) == squashed(name)]:
+            needed.insert(0, _Computation(names, expression))
+            asked = [*(each for each in asked if each not in names), *expression.columns]
+        else:
+            loader.rejects.warnings.append(f"`{expression.key}` is unused: no other key names it.")
+    return needed, list(dict.fromkeys(asked))
+
+
+def _computed(table: RawTable, pending: list[_Computation]) -> RawTable:
+    """The table with each column whose inputs it now has. Those are taken out of `pending`."""
+    waiting: set[str] = set()
+    for computation in list(pending):
+        table, expression = _itemized(table, pending), computation.expression
+        if all(name in table and name not in waiting for name in expression.columns):
+            values = dict.fromkeys(computation.names, trimmed(expression.evaluate(table)))
+            table = replace(table, raw=table.raw.with_columns(**values))
+            pending.remove(computation)
+        else:
+            waiting.update(computation.names)
+    return _itemized(table, pending)
+
+
+def _itemized(table: RawTable, pending: list[_Computation]) -> RawTable:
+    """Events with a row for each item, as soon as their item is known."""
+    events = table.source
+    if not isinstance(events, tables.Events) or any(events.item in each.names for each in pending):
+        return table
+    is_computed = any(events.value in each.names for each in pending)
+    return one_row_for_each_item(table, events.item, None if is_computed else events.value)
+
+
+def _filled_down(
+    table: RawTable, wanted: Collection[str], computed: list[_Computation]
+) -> RawTable:
+    source, by = table.source, table.continued_by
+    if source.fill_down:
+        return filled(table, source.fill_down)
+    if isinstance(source, tables.Events):  # An order's total counts once.
+        sums = [each.expression for each in computed if source.value in each.names]
+        once = [source.value or "", *(name for each in sums for name in each.columns)]
+        fill = implied_fill(table, once=once, alike=[source.user, source.time])
+    else:
+        fill = implied_fill(table)
+    if fill:
+        table = filled(table, fill)
+        table.rejects.warnings.append(
+            f"{table.path} has rows that continue the one above, with the same `{by}`. Their empty "
+            f"{', '.join(f'`{name}`' for name in fill.columns)} are filled from it. "
+            f"Set `{table.key}.fill_down` to choose the columns."
+        )
+    return replace(table, raw=table.raw.drop(by)) if by and by not in wanted else table
