@@ -29,11 +29,12 @@ def assemble(
     *,
     optional: Collection[str] = (),
     lists: Collection[str] = (),
+    categories: Collection[str] = (),
 ) -> RawTable:
     """`columns` maps each name to the spec key that asks for it.
 
     A column comes from the first table that has it. Those in `lists` may have several rows for
-    each key of a join, which become one list.
+    each key of a join, which become one list. Those in `categories` have few values.
     """
     where = source.where and Expression.parse(f"{key}.where", source.where, is_condition=True)
     needed = dict.fromkeys(where.columns if where else (), f"{key}.where") | dict(columns)
@@ -42,7 +43,7 @@ def assemble(
     pending, wanted = _computations(loader, key, source, asked)
     to_fill = dict.fromkeys([*fill.by, *fill.columns] if fill else (), f"{key}.fill_down")
 
-    table = loader.load(key, source, dict.fromkeys([*wanted, *to_fill]))
+    table = loader.load(key, source, dict.fromkeys([*wanted, *to_fill]), categories)
     require(to_fill, table)
     table = _filled_down(table, [*wanted, *to_fill], pending)
     table, others = _computed(table, pending), []

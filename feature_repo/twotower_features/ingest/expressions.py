@@ -46,7 +46,7 @@ class Expression:
     def parse(cls, key: str, sql: str, *, is_condition: bool = False) -> Self:
         kind = "condition" if is_condition else "expression"
         with _connect() as database:
-            query = f"SELECT ({sql}\n)" + "::BOOLEAN" * is_condition
+            query = f"SELECT ({sql}\n)"
             [(tree,)] = database.execute("SELECT json_serialize_sql(?)", [query]).fetchall()
             parsed = json.loads(tree)
             if parsed["error"]:
@@ -59,11 +59,12 @@ class Expression:
                 or any(node["class"] in ("SUBQUERY", "STAR") for node, _ in _walk(select))
             ):
                 raise InputError(f"`{key}` must be one {kind} on the table's own columns.")
-            inputs = _name_inputs(select)
+            inputs = _name_inputs(select, "value" if is_condition else "text")
             [(query,)] = database.execute(
                 "SELECT json_deserialize_sql(?)", [json.dumps(parsed)]
             ).fetchall()
-        return cls(key, query.removeprefix("SELECT "), inputs)
+        sql = query.removeprefix("SELECT ")
+        return cls(key, f"({sql})::BOOLEAN" if is_condition else sql, inputs)
 
     def evaluate(self, table: RawTable) -> pl.Series:
         """One value for each row."""
@@ -117,8 +118,11 @@ def _walk(tree: Any, above: tuple[Node, ...] = ()) -> Iterator[tuple[Node, tuple
             yield from _walk(branch, above)
 
 
-def _name_inputs(select: Node) -> dict[str, tuple[str, Use]]:
-    """Rename each reference to a column after the column and its use, and return those names."""
+def _name_inputs(select: Node, whole: Use) -> dict[str, tuple[str, Use]]:
+    """Rename each reference to a column after the column and its use, and return those names.
+
+    `whole` is the use of the expression as a whole.
+    """
     nodes = list(_walk(select))
     parameters = {
         each["column_names"][0]
@@ -132,7 +136,9 @@ def _name_inputs(select: Node) -> dict[str, tuple[str, Use]]:
     for node, above in nodes:
         if node["class"] == "COLUMN_REF" and node["column_names"][0] not in parameters:
             column = ".".join(node["column_names"])
-            uses.append((node, spellings.setdefault(column.lower(), column), _use(node, above)))
+            uses.append(
+                (node, spellings.setdefault(column.lower(), column), _use(node, above, whole))
+            )
     as_value = {column for _, column, use in uses if use == "value"}
     inputs: dict[str, tuple[str, Use]] = {}
     for node, column, stated in uses:
@@ -142,10 +148,10 @@ def _name_inputs(select: Node) -> dict[str, tuple[str, Use]]:
     return inputs
 
 
-def _use(node: Node, above: tuple[Node, ...]) -> Use | None:
+def _use(node: Node, above: tuple[Node, ...], whole: Use) -> Use | None:
     """How a node's value is used, or None where any type would do."""
     if not above:
-        return "text"
+        return whole
     parent = above[0]
     function = parent.get("function_name") or parent["type"]
     operands = [each for each, holders in _walk(parent) if holders and holders[0] is parent]
@@ -160,7 +166,7 @@ def _use(node: Node, above: tuple[Node, ...]) -> Use | None:
         return "text"
     others = (each for each in operands if not any(each is test for test in tests))
     if _PASSES_ON.fullmatch(function) and not any(map(_is_number, others)):
-        return _use(parent, above[1:])
+        return _use(parent, above[1:], whole)
     return "value"
 
 
@@ -178,14 +184,15 @@ def _is_number(node: Node) -> bool:
 
 def _text(table: RawTable, name: str) -> pl.Series:
     column = table.raw[name]
-    return table.labels(name) if column.dtype == pl.String else column
+    return table.labels(name) if column.dtype in (pl.String, pl.Categorical) else column
 
 
 def _value(table: RawTable, name: str) -> pl.Series:
     """Text files have no types, so a column has the one that most of its cells have."""
     column = table.raw[name]
-    if column.dtype != pl.String:
+    if column.dtype not in (pl.String, pl.Categorical):
         return _on_wall(column, table)
+    column = column.cast(pl.String)
     sample = column.drop_nulls().head(_SAMPLE)
     if sample.is_empty():
         return pl.Series(name, dtype=pl.Null).extend_constant(None, len(column))

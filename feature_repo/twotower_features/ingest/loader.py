@@ -46,9 +46,11 @@ class Loader:
     rejects: Rejects = field(default_factory=Rejects)
     joined: dict[tuple[str, str], str] = field(default_factory=dict)  # Paths, by table and column.
 
-    def load(self, key: str, source: Source, wanted: Collection[str]) -> RawTable:
-        """Those of the wanted columns that a source has."""
-        reader = BatchReader(self.folder, self.frames, self.rejects.warnings)
+    def load(
+        self, key: str, source: Source, wanted: Collection[str], categories: Collection[str] = ()
+    ) -> RawTable:
+        """Those of the wanted columns that a source has. `categories` may come as categorical."""
+        reader = BatchReader(self.folder, self.frames, self.rejects.warnings, categories)
         batches = reader.read("" if key == _NO_SPEC else key, source, wanted)
         return self.stack(key, source, list(batches))
 
@@ -60,15 +62,18 @@ class Loader:
         rows = _stacked(batches)
         header = tuple(dict.fromkeys(name for each in batches for name in each.header))
         personal = self.personal.get(key, PersonalColumns())
-        table = RawTable(key, source, self.zone, self.rejects, header, rows.drop(FLAW), personal)
+        flaws = rows.drop_in_place(FLAW)
+        table = RawTable(key, source, self.zone, self.rejects, header, rows, personal)
         self.rejects.rows_read[key] = len(table)
-        if (flaws := rows[FLAW]).count():
+        if flaws.count():
             table.record(flaws == grid.NOT_DATA, grid.NOT_DATA)
             for flaw, remedy in _REMEDIES.items():
                 table.reject(flaws == flaw, flaw, advice=remedy)
             table = table.keep(flaws.is_null())
-        binary = [name for name, dtype in table.raw.schema.items() if dtype == pl.Binary]
-        raw = table.raw.with_columns(table.parse(name, cells.from_bytes) for name in binary)
+        raw = pl.DataFrame(
+            table.parse(column.name, cells.from_bytes) if column.dtype == pl.Binary else column
+            for column in table.raw
+        )
         return replace(table, raw=raw, continued_by=batches[-1].continued_by)
 
 
@@ -135,7 +140,8 @@ def _stacked(batches: Sequence[Batch]) -> pl.DataFrame:
                 + _hint(min(lacking), batch.header, quotable=bool(found))
             )
         columns = (_conformed(batch.rows, name, dtypes) for name, dtypes in types.items())
-        frames.append(pl.DataFrame(columns).with_columns(pl.lit(batch.origin, origins).alias(FILE)))
+        origin = pl.Series(FILE, [batch.origin], origins).new_from_index(0, batch.rows.height)
+        frames.append(pl.DataFrame([*columns, origin]))
     return pl.concat(frames)
 
 

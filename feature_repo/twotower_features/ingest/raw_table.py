@@ -1,7 +1,7 @@
 """A user's table on its way to being clean. Each row remembers its file and its number there."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import ceil
@@ -16,6 +16,7 @@ from twotower_core.spec.tables import Source
 from twotower_features.ingest.personal import PersonalColumns
 from twotower_features.ingest.rejects import FILE, ROW, Rejects, SetAside
 from twotower_features.ingest.values import cells
+from twotower_features.ingest.values.codes import Coded
 from twotower_features.ingest.values.times import to_times
 
 _LONGEST_SHOWN = 60
@@ -33,6 +34,7 @@ class RawTable:
     raw: pl.DataFrame  # The columns that were asked for, under those names, with `FILE` and `ROW`.
     personal: PersonalColumns
     clean: pl.DataFrame = field(default_factory=pl.DataFrame)  # What `add` was given.
+    values: Mapping[str, pl.Series] = field(default_factory=dict)  # Of `clean`'s coded columns.
     continued_by: str | None = None  # A column that a row repeats to continue the one above.
     has_baskets: bool = False  # Its lists of items have been made a row for each item.
 
@@ -49,7 +51,7 @@ class RawTable:
 
     @property
     def columns(self) -> list[str]:
-        return self.raw.drop(FILE, ROW).columns
+        return [name for name in self.raw.columns if name not in (FILE, ROW)]
 
     def ids(self, column: str) -> pl.Series:
         return self.parse(column, cells.to_ids)
@@ -98,6 +100,13 @@ class RawTable:
             problem = str(error).replace("{table}", self.key).replace("{column}", column)
             raise InputError(f"{self.cite(error.rows, column)}, {problem}.") from None
 
+    def coded(self, column: str, read: Callable[[pl.Series], pl.Series]) -> Coded:
+        """The same as `parse`, for a column whose cells repeat and are read each on its own."""
+        try:
+            return Coded.of(self.raw[column], read)
+        except cells.CellError:
+            return Coded.of(self.parse(column, read), read)  # That finds the row to cite.
+
     def cite(self, rows: pl.Series, *columns: str) -> str:
         """The first of some rows, as in "orders.csv row 812: `lat` is `205.2`"."""
         row = self.raw.slice(rows.arg_true()[0], 1)
@@ -130,9 +139,27 @@ class RawTable:
             raise InputError(f"{problem} {count}")
         self.rejects.warnings.append(f"{problem} {outcome} {count}")
 
-    def add(self, **columns: pl.Series) -> Self:
-        named = [column.alias(name) for name, column in columns.items()]
-        return replace(self, clean=pl.DataFrame([*self.clean, *named]))
+    def add(self, **columns: pl.Series | Coded) -> Self:
+        values = {name: each.values for name, each in columns.items() if isinstance(each, Coded)}
+        named = [
+            (each.codes if isinstance(each, Coded) else each).alias(name)
+            for name, each in columns.items()
+        ]
+        clean = pl.DataFrame([*self.clean, *named])
+        return replace(self, clean=clean, values={**self.values, **values})
+
+    def decoded(self, clean: pl.DataFrame) -> pl.DataFrame:
+        """Some rows and columns of `clean`, with values in place of codes."""
+        return pl.DataFrame(
+            self.values[each.name].gather(each).alias(each.name)
+            if each.name in self.values
+            else each
+            for each in clean
+        )
+
+    def is_in(self, name: str, values: pl.Series) -> pl.Series:
+        """Whether each row's value of a coded column is among some."""
+        return self.values[name].is_in(values.implode()).gather(self.clean[name])
 
     def keep(self, rows: pl.Series) -> Self:
         if rows.fill_null(False).all():

@@ -119,7 +119,7 @@ def read_dataset(
 def _read(loader: Loader, spec: Spec, cutoff: datetime | None) -> tuple[Dataset, UnusedEvents]:
     listing = read_items(loader, spec.items) if spec.items else None
     users = read_users(loader, spec.users) if spec.users else None
-    events, unused = read_events(loader, spec.events, listing, cutoff)
+    events, items, unused = read_events(loader, spec.events, listing, cutoff)
     if users is not None and not users["id"].is_in(events["user"].implode()).any():
         loader.rejects.warnings.append(
             "No user with events has a profile. Ids must be written alike in `events.user` and "
@@ -127,7 +127,6 @@ def _read(loader: Loader, spec: Spec, cutoff: datetime | None) -> tuple[Dataset,
         )
     if not spec.events.kind:
         events = events.with_columns(kind=pl.lit(spec.events.default_kind))
-    items = listing.items if listing else events.select(id=pl.col("item").unique())
     # The events are in order already, and sorting them again would take longer than reading.
     dataset = Dataset.of(spec, events.clear(), items, users)
     return replace(dataset, events=conform(events, EVENTS, spec.events.feature_columns)), unused

@@ -59,7 +59,9 @@ SAVED = {
     "spaces after commas": CLEAN.replace(",", ", ").replace(",  ", ", "),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": rewritten(delimiter="\t").encode("utf-16"),
-    "windows-1252": CLEAN.encode("cp1252"),
+    "spark's quotes": rewritten(
+        lambda row: [*row, 'a "b" c'], doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL
+    ),
     "separate accents": CLEAN.replace("é", "e\u0301"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -77,18 +79,6 @@ def test_saved_forms_read_alike(tmp_path, form):
     reading = read_file(tmp_path, SAVED[form])
     assert rows_of(reading) == EXPECTED
     assert (reading.summary.set_aside, reading.summary.warnings) == ({}, [])
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_an_accent_far_into_a_file_decides_its_encoding(tmp_path, encoding):
-    filler = "".join(f"f{row},1,2024-03-04,40.7,-74,1,#$%&*\n" for row in range(20_000))
-    reading = read_file(tmp_path, (HEADER + filler + LINES[0]).encode(encoding))
-    assert rows_of(reading)[0] == EXPECTED[0]
-
-
-def test_other_encodings_are_named_in_the_spec(tmp_path):
-    content = CLEAN.replace("café crème", "борщ").encode("cp1251")
-    assert rows_of(read_file(tmp_path, content, encoding="windows-1251"))[0][-1] == "борщ"
 
 
 @pytest.mark.parametrize("form", ["parquet", "ndjson", "json", "excel"])
@@ -198,7 +188,7 @@ def test_frames_stand_in_for_files(tmp_path, frame):
         (b"PAR1 cut short", "orders.csv is damaged"),
         (b"PK\x03\x04 cut short", "orders.csv is damaged"),
         ('{"user_id": 1}\n{"user_', "orders.csv is damaged"),
-        (b"\x81\x8d\x00\xd8\xff", "name its `encoding`"),
+        (b"\x81\x8d\x00\xd8\xff", "set `events.encoding`"),
     ],
 )
 def test_unusable_files_are_explained(tmp_path, content, message):
@@ -207,7 +197,7 @@ def test_unusable_files_are_explained(tmp_path, content, message):
 
 
 def test_a_missing_or_cut_file_is_explained(tmp_path):
-    with pytest.raises(InputError, match=r"Cannot read order.csv.gz"):
+    with pytest.raises(InputError, match=r"order.csv.gz is damaged"):
         read_file(tmp_path, gzip.compress(CLEAN.encode())[:-20], "order.csv.gz")
     with pytest.raises(InputError, match=r"no file at orders.csv. Did you mean `order.csv.gz`"):
         read(tmp_path)

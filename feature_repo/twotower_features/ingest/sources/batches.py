@@ -47,6 +47,7 @@ class BatchReader:
     folder: Path  # What paths are relative to.
     frames: Mapping[str, Any] = field(default_factory=dict)  # These stand in for files, by path.
     warnings: list[str] = field(default_factory=list)
+    categories: Collection[str] = ()  # Columns of few values, whose text is read as categorical.
 
     def read(
         self, key: str, source: Source, wanted: Collection[str], *, everything: bool = False
@@ -67,7 +68,9 @@ class BatchReader:
                 if not (continues or source.fill_down or name in sampled):
                     continues = continued_by(grid)
                 extra = [continues] if continues else []
-                rows = select(grid, name, [*names, *extra], source.missing, partitions)
+                rows = select(
+                    grid, name, [*names, *extra], source.missing, partitions, self.categories
+                )
             if rows.height:
                 sampled.add(name)
             self.warnings.extend(grid.warnings)

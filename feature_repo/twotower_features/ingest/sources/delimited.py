@@ -1,6 +1,7 @@
 """CSV, TSV and their kin. Every line becomes a row, part of a row, or is blank or a title."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -95,8 +96,8 @@ def _standardized(text: str, dialect: Dialect, number: int, is_last: bool) -> _R
     block = pl.Series([text])
     is_standard = '"' not in text or block.str.contains(f"^(?:{dialect.standard_line}\n)*$")[0]
     blank = f"{dialect.blank_line}\n"
-    if is_standard and not (block.str.contains(f"^{blank}") | block.str.contains(f"\n{blank}"))[0]:
-        end = number + block.str.count_matches("\n", literal=True)[0]
+    if is_standard and not (re.match(blank, text) or block.str.contains(f"\n{blank}")[0]):
+        end = number + text.count("\n")
         return _Rows(text, pl.int_range(number, end, dtype=pl.UInt32, eager=True), end)
 
     lines = block.str.split("\n")[0].head(-1)

@@ -8,7 +8,7 @@ from twotower_core.errors import InputError
 from twotower_features.ingest.sources.grid import FLAWS, NOT_DATA, OVERFLOW, Grid
 from twotower_features.ingest.sources.headers import find_column, squashed
 from twotower_features.ingest.sources.limits import LONGEST_CELL
-from twotower_features.ingest.values.cells import trimmed
+from twotower_features.ingest.values.cells import trimmed, trimmed_categories
 from twotower_features.ingest.values.nested import fields_of, parsed
 
 # Columns of our own. No header has these names.
@@ -24,15 +24,22 @@ def select(
     wanted: Collection[str],
     missing: tuple[str, ...],
     partitions: Mapping[str, str | None],
+    categories: Collection[str],
 ) -> pl.DataFrame:
-    """Those of the wanted columns that a grid has, with `ROW` and `FLAW`."""
+    """Those of the wanted columns that a grid has, with `ROW` and `FLAW`.
+
+    The text of those among the `categories` is categorical.
+    """
     found = {column: _locate(grid.header, column, name) for column in wanted}
     places = {column: place for column, place in found.items() if place}
     is_sheet = grid.form in ("text", "workbook")
     positions = {at for at, _ in places.values()} or {"0"}
+    schema = grid.cells.collect_schema()
     if is_sheet:
-        positions |= {"0", str(len(grid.header))} & set(grid.cells.collect_schema())
-    read = grid.cells.select(sorted(positions)).collect()
+        positions |= {"0", str(len(grid.header))} & set(schema)
+    plain = {at for column, (at, path) in places.items() if path or column not in categories}
+    few = {at for at, _ in places.values() if at not in plain and schema[at] == pl.String}
+    read = grid.cells.select(sorted(positions)).cast(dict.fromkeys(few, pl.Categorical)).collect()
     rows = grid.rows
     if isinstance(rows, int):
         rows = pl.int_range(rows, rows + read.height, dtype=pl.UInt32, eager=True)
@@ -41,7 +48,8 @@ def select(
     )
 
     for at, column in enumerate(read.columns):  # One at a time, to hold no second copy of all.
-        read.replace_column(at, trimmed(read[column], missing))
+        trim = trimmed_categories if column in few else trimmed
+        read.replace_column(at, trim(read[column], missing))
     columns = {column: _field(read[at], path) for column, (at, path) in places.items()}
     from_path = {squashed(key): value for key, value in partitions.items()}
     for column in wanted:
@@ -77,7 +85,10 @@ def _field(cells: pl.Series, path: str) -> pl.Series | None:
 
 def _refuse_long_cells(columns: Mapping[str, pl.Series], rows: pl.Series, name: str) -> None:
     for column, cells in columns.items():
-        if cells.dtype == pl.String and (long := cells.str.len_bytes() > LONGEST_CELL).any():
+        if cells.dtype not in (pl.String, pl.Categorical):
+            continue
+        text = cells.str if cells.dtype == pl.String else cells.cat
+        if (long := text.len_bytes() > LONGEST_CELL).any():
             raise InputError(
                 f"{name} row {rows.filter(long)[0]}: `{column}` is longer than "
                 f"{LONGEST_CELL:,} bytes, the limit for a cell."
@@ -88,7 +99,7 @@ def _flaws(read: pl.DataFrame, grid: Grid) -> pl.Series:
     """A sheet's own flaws, its rows that overflow, its totals and the repeats of its header."""
     titles = {at: grid.header[int(at)] for at in read.columns if int(at) < len(grid.header)}
     not_data = pl.all_horizontal(pl.col(at).eq_missing(name or None) for at, name in titles.items())
-    if grid.is_last and read["0"].tail(1).str.contains(_FOOTER).any():
+    if grid.is_last and read["0"].tail(1).cast(pl.String).str.contains(_FOOTER).any():
         not_data |= pl.int_range(pl.len()) == read.height - 1
     flaw = pl.when(not_data).then(pl.lit(NOT_DATA, FLAWS))
     if (beyond := str(len(grid.header))) in read:

@@ -6,6 +6,7 @@ from twotower_core.data.dataset import EVENT_KEY
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.tables.items_and_users import ItemTable
 from twotower_features.ingest.values.cells import without
+from twotower_features.ingest.values.codes import Coded
 
 _MOST_DELISTED = 0.9  # Of the events. With more, the catalogue is of other items altogether.
 
@@ -16,17 +17,17 @@ def in_catalogue(
     """The settled rows whose item is in the catalogue, and the keys of the delisted items' rows."""
     if listing:
         ids = listing.items["id"]
-        table = table.add(listed=table.clean["item"].is_in(ids.implode()))
+        table = table.add(listed=table.is_in("item", ids))
     if not listing or table.clean["listed"].all():
-        return table.settle(), event_keys(table).with_columns(left_out=False).clear()
-    table = table.add(
-        left_out=table.clean["item"].is_in(listing.left_out.implode()) & ~table.clean["listed"]
-    )
+        none = table.decoded(event_keys(table).clear())
+        return table.settle(), none.with_columns(left_out=False).clear()
+    table = table.add(left_out=table.is_in("item", listing.left_out) & ~table.clean["listed"])
 
     reason = "with an item that is not in the catalogue"
-    items = without(table.clean["item"], table.clean["left_out"])
+    items = Coded(without(table.clean["item"], table.clean["left_out"]), table.values["item"])
     if (faulty := _mismatched(items, ids)).any():
-        alike = ids.filter(_loosely(ids).is_in(_loosely(items.filter(faulty).head(1)).implode()))
+        first = items.values.gather(items.codes.filter(faulty).head(1))
+        alike = ids.filter(_loosely(ids).is_in(_loosely(first).implode()))
         advice = (
             f"The catalogue has `{alike[0]}`, but ids must be written alike, "
             "with their leading zeros."
@@ -36,7 +37,7 @@ def in_catalogue(
         table = table.reject(faulty, reason, column, advice=advice)
     table = table.settle()
 
-    gone = (
+    gone = table.decoded(
         event_keys(table)
         .with_columns(table.clean["left_out"])
         .filter(~table.clean["listed"])
@@ -52,17 +53,17 @@ def in_catalogue(
     return table if len(table) else table.settle(), gone
 
 
-def _mismatched(named: pl.Series, ids: pl.Series) -> pl.Series:
+def _mismatched(named: Coded, ids: pl.Series) -> pl.Series:
     """Which names are missing from some ids by a fault, and not because they were delisted.
 
     They are the misspelt ones, or all that are missing when hardly any is found.
     """
-    unknown = ~named.is_in(ids.implode()).fill_null(True)
-    if unknown.sum() > _MOST_DELISTED * named.count():
+    is_unknown = ~named.values.is_in(ids.implode())
+    unknown = is_unknown.gather(named.codes).fill_null(False)
+    if unknown.sum() > _MOST_DELISTED * named.codes.count():
         return unknown
-    distinct = named.filter(unknown).unique()
-    misspelt = distinct.filter(_loosely(distinct).is_in(_loosely(ids).implode()))
-    return named.is_in(misspelt.implode()).fill_null(False)
+    is_misspelt = is_unknown & _loosely(named.values).is_in(_loosely(ids).implode())
+    return is_misspelt.gather(named.codes).fill_null(False)
 
 
 def _loosely(ids: pl.Series) -> pl.Series:
@@ -71,7 +72,7 @@ def _loosely(ids: pl.Series) -> pl.Series:
 
 def event_keys(table: RawTable) -> pl.DataFrame:
     """The columns of `EVENT_KEY` that the table has."""
-    return table.clean.select(name for name in EVENT_KEY if name in table.clean)
+    return pl.DataFrame([table.clean[name] for name in EVENT_KEY if name in table.clean])
 
 
 def question_groups(table: RawTable, column: str, listing: ItemTable | None) -> None:
@@ -82,9 +83,9 @@ def question_groups(table: RawTable, column: str, listing: ItemTable | None) -> 
         )
         return
     group, known = table.clean["group"], listing.items["groups"].explode().drop_nulls().unique()
-    if not (unknown := ~group.is_in(known.implode())).any():
+    if not (unknown := ~table.is_in("group", known)).any():
         return
-    faulty = _mismatched(group, known)
+    faulty = _mismatched(Coded(group, table.values["group"]), known)
     rows = faulty if faulty.any() else unknown
     problem = f"{table.cite(rows, column)}, an unknown group: no item of `items.groups` is in it."
     table.doubt(

@@ -3,8 +3,10 @@
 import polars as pl
 
 from twotower_core.spec import tables
-from twotower_core.spec.signature import Kinds, Location
+from twotower_core.spec.signature import KindName, Kinds, Location
 from twotower_features.ingest.raw_table import RawTable
+from twotower_features.ingest.values.cells import to_labels
+from twotower_features.ingest.values.codes import Coded
 
 
 def named(key: str, section: tables.Source, *parts: str) -> dict[str, str]:
@@ -40,14 +42,9 @@ def tag_columns(section: tables.Table) -> list[str]:
     return [name for name, kind in section.features.items() if kind == "tags"]
 
 
-def read_features(table: RawTable, section: tables.Table) -> dict[str, pl.Series]:
+def read_features(table: RawTable, section: tables.Table) -> dict[str, pl.Series | Coded]:
     """The features, under the names that they have in a `Dataset`."""
-    features = [table.feature(name, kind) for name, kind in section.features.items()]
-    for feature, kind in zip(features, section.features.values(), strict=True):
-        if kind == "category":
-            _warn_of_look_alikes(table, feature)
-        elif kind == "tags":
-            _warn_of_unsplit_tags(table, feature)
+    features = (_feature(table, name, kind) for name, kind in section.features.items())
     return dict(zip(section.feature_columns, features, strict=True))
 
 
@@ -57,14 +54,23 @@ def warn_of_empty(table: RawTable) -> None:
             table.rejects.warnings.append(f"`{column}` is empty in every row of {table.key}.")
 
 
-def _warn_of_look_alikes(table: RawTable, categories: pl.Series) -> None:
-    names = categories.unique().drop_nulls().sort()
-    folded = names.str.normalize("NFKC").str.to_lowercase()
+def _feature(table: RawTable, column: str, kind: KindName) -> pl.Series | Coded:
+    if kind == "category":
+        _warn_of_look_alikes(table, column, categories := table.coded(column, to_labels))
+        return categories
+    feature = table.feature(column, kind)
+    if kind == "tags":
+        _warn_of_unsplit_tags(table, feature)
+    return feature
+
+
+def _warn_of_look_alikes(table: RawTable, column: str, categories: Coded) -> None:
+    folded = categories.values.str.normalize("NFKC").str.to_lowercase()
     if (alike := folded.is_duplicated()).any():
-        pair = names.filter(folded == folded.filter(alike)[0]).head(2)
-        first, second = (table.quote(categories.name, name) for name in pair)
+        pair = (folded == folded.filter(alike)[0]).arg_true().head(2)
+        first, second = (table.quote(column, name) for name in categories.values[pair])
         table.rejects.warnings.append(
-            f"{table.cite(categories == pair[1])}: `{categories.name}` has both {first} and "
+            f"{table.cite(categories.codes == pair[1])}: `{column}` has both {first} and "
             f"{second}, which differ only in case or form and count as two categories."
         )
 

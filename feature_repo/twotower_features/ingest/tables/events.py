@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
+import numpy as np
 import polars as pl
 
 from twotower_core.errors import InputError
@@ -23,10 +24,12 @@ from twotower_features.ingest.tables.catalogue_match import (
 from twotower_features.ingest.tables.columns import named, read_features, tag_columns, warn_of_empty
 from twotower_features.ingest.tables.items_and_users import ItemTable
 from twotower_features.ingest.tables.places import read_places
-from twotower_features.ingest.values.cells import is_placeholder
+from twotower_features.ingest.values.cells import is_placeholder, to_ids, to_labels, to_text
+from twotower_features.ingest.values.ordering import stable_order
 
 _EARLIEST = datetime(1980, 1, 1, tzinfo=UTC)  # Earlier times are what systems write for "unknown".
 _CLOCK_ERROR = timedelta(days=1)
+_LONGEST_PLACEHOLDER = 4
 _WHO_WHAT_WHEN = ("user", "item", "time")
 
 
@@ -51,11 +54,17 @@ class UnusedEvents:
 
 def read_events(
     loader: Loader, events: Events, listing: ItemTable | None, cutoff: datetime | None
-) -> tuple[pl.DataFrame, UnusedEvents]:
-    """The events, sorted by `EVENT_KEY` and unique on it, and the sound ones that are not used."""
+) -> tuple[pl.DataFrame, pl.DataFrame, UnusedEvents]:
+    """The events, sorted by `EVENT_KEY` and unique on it; the items; and the sound events unused.
+
+    Without a catalogue, the items are those of the events.
+    """
     parts = ("user", "item", "time", "date", "location", "session", "value", "kind", "query")
     columns = named("events", events, *parts, "group", "features")
-    table = assemble(loader, "events", events, columns, lists=tag_columns(events))
+    others = named("events", events, *parts[:-2], "group")
+    few = [name for name, kind in events.features.items() if kind == "category"]
+    few = [name for name in [*few, *named("events", events, *parts[-2:])] if name not in others]
+    table = assemble(loader, "events", events, columns, lists=tag_columns(events), categories=few)
 
     if events.date:
         table = _with_dates(table, events.date, events.time)
@@ -71,7 +80,7 @@ def read_events(
         )
         other_kinds.append(unweighted.clean.select(_WHO_WHAT_WHEN).drop_nulls())
         table = table.skip(table.clean["kind"].is_null(), "with a kind that has no weight")
-    table = table.add(user=table.ids(events.user), item=table.ids(events.item))
+    table = table.add(user=table.coded(events.user, to_ids), item=table.coded(events.item, to_ids))
     advice = f"To leave out guests, set `events.where` to '\"{events.user}\" IS NOT NULL'."
     table = table.reject(table.clean["user"].is_null(), "with no user", advice=advice)
     table = table.reject(table.clean["item"].is_null(), "with no item")
@@ -83,24 +92,34 @@ def read_events(
     if events.location:
         table = table.add(**read_places(table, events.location))
     if events.session:
-        table = table.add(session=table.ids(events.session))
+        sessions = table.raw[events.session]  # Whole numbers become text once they are in order.
+        is_whole = sessions.dtype.is_integer()
+        table = table.add(session=sessions if is_whole else table.ids(events.session))
     if events.value:
         table = table.add(value=table.numbers(events.value))
     if events.query:
-        table = table.add(query=table.text(events.query))
+        table = table.add(query=table.coded(events.query, to_text))
     if events.group:
-        table = table.add(group=table.ids(events.group))
+        table = table.add(group=table.coded(events.group, to_ids))
         question_groups(table, events.group, listing)
-    users = table.clean["user"].unique()
-    _question_users(table, events.user, users)
-    order, repeats = _distinct_in_order(table, users)
+    _question_users(table, events.user)
+    order, repeats = _distinct_in_order(table)
     table.rejects.assert_accounted_for(table.key, used=len(order))
-    clean = table.clean
-    del table  # Its raw columns would double the peak of memory.
-    return clean[order], UnusedEvents(
-        delisted=gone.filter(~pl.col("left_out")).select(_WHO_WHAT_WHEN),
-        left_out=gone.filter("left_out").select(_WHO_WHAT_WHEN),
-        other_kinds=pl.concat([*other_kinds, clean.select(_WHO_WHAT_WHEN)[repeats]]),
+    table = replace(table, raw=table.raw.clear())  # It would double the peak of memory.
+    keys = pl.DataFrame(table.clean[name] for name in _WHO_WHAT_WHEN)
+    repeated, clean = table.decoded(keys[repeats]), table.clean.rechunk()[order]
+    table = replace(table, clean=clean)
+    items = table.values["item"].filter(
+        np.bincount(clean["item"], minlength=len(table.values["item"])) > 0
+    )
+    return (
+        table.decoded(clean),
+        listing.items if listing else pl.DataFrame({"id": items}),
+        UnusedEvents(
+            delisted=gone.filter(~pl.col("left_out")).select(_WHO_WHAT_WHEN),
+            left_out=gone.filter("left_out").select(_WHO_WHAT_WHEN),
+            other_kinds=pl.concat([*other_kinds, repeated]),
+        ),
     )
 
 
@@ -149,9 +168,14 @@ def _question_dates(table: RawTable, column: str) -> None:
 
 
 def _with_kinds(table: RawTable, events: Events, kinds: Kinds) -> RawTable:
-    written = table.labels(kinds.column).fill_null(events.default_kind)
-    meant = {each: events.kind_named(each) for each in written.unique()}
-    table = table.add(kind=written.replace_strict(meant, return_dtype=pl.String))
+    meant: dict[str, str | None] = {}
+
+    def to_kinds(cells: pl.Series) -> pl.Series:
+        written = to_labels(cells).fill_null(events.default_kind)
+        meant.update({each: events.kind_named(each) for each in written})
+        return written.replace_strict(meant, return_dtype=pl.String)
+
+    table = table.add(kind=table.coded(kinds.column, to_kinds))
     if others := sorted(each for each, kind in meant.items() if kind is None):
         problem = f"`{kinds.column}` has kinds that `events.kind.weights` lacks: "
         problem += ", ".join(table.quote(kinds.column, each) for each in others[:10])
@@ -162,16 +186,17 @@ def _with_kinds(table: RawTable, events: Events, kinds: Kinds) -> RawTable:
 
 
 def _question_items(table: RawTable, column: str, listing: ItemTable | None) -> None:
-    ids = table.clean["item"].unique()
+    ids = table.values["item"]
     if listing:
         unknown = ids.filter(~ids.is_in(listing.items["id"].implode()))
         ids = pl.concat([unknown, listing.items["id"].str.extract("^([^,;|]*)$").drop_nulls()])
     refuse_unsplit_lists(table, column, ids)
 
 
-def _question_users(table: RawTable, column: str, users: pl.Series) -> None:
-    if len(odd := users.filter(is_placeholder(users))):
-        rows = table.clean["user"].is_in(odd.implode())
+def _question_users(table: RawTable, column: str) -> None:
+    users = table.values["user"]
+    short = users.filter(users.str.len_bytes() <= _LONGEST_PLACEHOLDER)
+    if len(odd := short.filter(is_placeholder(short))) and (rows := table.is_in("user", odd)).any():
         table.rejects.warnings.append(
             f"{table.cite(rows)}: `{column}` is a word that often means no value, which is read as "
             "an id. If it means no user, list it under `events.missing`. "
@@ -179,17 +204,12 @@ def _question_users(table: RawTable, column: str, users: pl.Series) -> None:
         )
 
 
-def _distinct_in_order(table: RawTable, users: pl.Series) -> tuple[pl.Series, pl.Series]:
+def _distinct_in_order(table: RawTable) -> tuple[pl.Series, pl.Series]:
     """The position of the first row with each key, in order, and those of the other rows."""
-    keys = event_keys(table)  # As codes, which sort faster than text.
-    names = {"user": users} | {name: keys[name].unique() for name in keys.columns[2:]}
-    keys = keys.with_columns(
-        pl.col(name).cast(pl.Enum(values.sort())).to_physical() for name, values in names.items()
-    )
-    keys = keys.with_row_index("at").sort(keys.columns, maintain_order=True)
-    key = pl.exclude("at")
-    repeats = keys.select(pl.all_horizontal(key.eq_missing(key.shift()))).to_series()
-    if repeats.any():
-        rows = pl.repeat(False, len(table), eager=True).scatter(keys["at"].filter(repeats), True)
+    order, is_repeat = stable_order([key.to_physical().to_numpy() for key in event_keys(table)])
+    positions = pl.Series(order.astype("uint32"))
+    repeats = positions.filter(is_repeat)
+    if len(repeats):
+        rows = pl.repeat(False, len(table), eager=True).scatter(repeats.sort(), True)
         table.record(rows, "with a duplicate of an earlier event")
-    return keys["at"].filter(~repeats), keys["at"].filter(repeats)
+    return positions.filter(~is_repeat), repeats

@@ -26,7 +26,8 @@ def read_users(loader: Loader, users: Users) -> pl.DataFrame:
     columns = named("users", users, "id", "features")
     table = assemble(loader, "users", users, columns, lists=tag_columns(users))
     table = _one_row_each(table, users.id)
-    return table.add(**read_features(table, users)).clean
+    table = table.add(**read_features(table, users))
+    return table.decoded(table.clean)
 
 
 def read_items(loader: Loader, items: Items) -> ItemTable:
@@ -70,7 +71,8 @@ def _attributes(table: RawTable, items: Items) -> pl.DataFrame:
         columns["listed_from"] = table.times(items.listed.since)
     if items.listed and items.listed.until:
         columns["listed_until"] = table.times(items.listed.until)
-    return table.add(**columns).clean
+    table = table.add(**columns)
+    return table.decoded(table.clean)
 
 
 def _one_row_each(table: RawTable, column: str, *may_differ: str) -> RawTable:

@@ -76,12 +76,13 @@ def _advice(table: RawTable, column: str) -> str:
 def _degrees(table: RawTable, column: str) -> pl.Series:
     """Degrees have no thousands, so a comma is a decimal mark."""
     raw = table.raw[column]
+    sample = raw.drop_nulls().gather_every(raw.count() // _PLACES_LOOKED_UP + 1)
     if (pairs := as_written(raw.head(_PLACES_LOOKED_UP)).str.contains(POINT)).any():
         raise InputError(
             f"{table.cite(pairs, column)}, a pair. Name that column as both `lat` and `lon`."
         )
-    commas = as_written(raw).str.contains(",", literal=True).sum() if raw.dtype == pl.String else 0
-    return table.numbers(column, "," if 2 * commas > raw.count() else ".")
+    commas = as_written(sample).str.contains(",", literal=True).sum()
+    return table.numbers(column, "," if 2 * commas > sample.count() else ".")
 
 
 def _look_for_swaps(

@@ -51,6 +51,13 @@ def trimmed(column: pl.Series, missing: tuple[str, ...] = ()) -> pl.Series:
     return without(column, column.is_nan()) if column.dtype.is_float() else column
 
 
+def trimmed_categories(column: pl.Series, missing: tuple[str, ...]) -> pl.Series:
+    """The same for a categorical column, which stays one."""
+    values = column.unique().cast(pl.String)
+    is_clean = trimmed(values, missing).equals(values)
+    return column if is_clean else trimmed(column, missing).cast(pl.Categorical)
+
+
 def without(column: pl.Series, rows: pl.Series) -> pl.Series:
     """Null in some rows."""
     if not rows.any():

@@ -1,8 +1,10 @@
 """Columns of times in any common spelling, as UTC. What cannot be read becomes null."""
 
 import re
+from contextlib import suppress
 
 import polars as pl
+import pyarrow as pa
 
 from twotower_core.data.clock import DAY, MINUTE, SECOND, to_utc
 from twotower_core.data.dataset import TIME
@@ -10,6 +12,7 @@ from twotower_features.ingest.values.cells import CellError, as_written, without
 
 _WALL = pl.Datetime("us")
 _SAMPLE = 200
+_AT_ONCE = 1 << 17
 
 # Spellings with one meaning, which polars reads fast. `_SPELLED` takes the rest.
 _FORMATS = (
@@ -48,6 +51,8 @@ def to_times(column: pl.Series, zone: str, time_format: str | None = None) -> pl
         return _from_numbers(column, zone)
 
     text = as_written(column)
+    if not time_format and (standard := _from_iso_8601(text, zone)) is not None:
+        return standard
     times = pl.repeat(None, len(text), dtype=TIME, eager=True).alias(column.name)
     unread = text.is_not_null()
     sample = text.gather_every(len(text) // _SAMPLE + 1)
@@ -61,6 +66,17 @@ def to_times(column: pl.Series, zone: str, time_format: str | None = None) -> pl
     numbers = rest.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     times = times.fill_null(_from_numbers(numbers, zone))
     return times.fill_null(_from_spelling(without(rest, numbers.is_not_null()), zone, time_format))
+
+
+def _from_iso_8601(text: pl.Series, zone: str) -> pl.Series | None:
+    """By Arrow, which is many times faster than polars, if every cell is in one standard form."""
+    for kind in (pa.timestamp("us", "UTC"), pa.timestamp("us")):
+        with suppress(pa.ArrowInvalid):
+            text.head(_SAMPLE).to_arrow().cast(kind)  # It would look at every cell before failing.
+            parts = (text.slice(at, _AT_ONCE) for at in range(0, len(text), _AT_ONCE))
+            times = pa.chunked_array([part.to_arrow().cast(kind) for part in parts], kind)
+            return to_utc(pl.Series(text.name, times), zone)
+    return None
 
 
 def _from_format(text: pl.Series, zone: str, pattern: str) -> pl.Series:
