@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, field_validator, model_validator
 
 from twotower_core.spec.signature import EventInputs, Inputs, ItemInputs, UserInputs
 from twotower_core.strict import StrictModel
@@ -45,6 +45,15 @@ class Source(StrictModel):
     """The sheet of a workbook, where several have the columns."""
     max_set_aside: float = Field(default=0.3, ge=0, le=1)
     """The share of faulty rows, or of unreadable cells in a column, past which a run stops."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"`{encoding}` is not an encoding, such as `cp1252`") from None
+        return encoding
 
 
 class Join(Source):

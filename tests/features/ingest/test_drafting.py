@@ -1,8 +1,10 @@
 """A draft runs as it is, or says which line to change."""
 
+import pytest
 import yaml
 
 from tests.features.ingest.exports import orders, write
+from tests.features.ingest.test_assembly import SHOP
 from twotower_core.spec import Spec
 from twotower_features.ingest.drafting.draft import draft_spec
 from twotower_features.ingest.reader import read_dataset
@@ -68,3 +70,40 @@ def test_unfamiliar_names_are_guessed_from_the_values_and_stay_text(tmp_path):
     text, spec = drafted(tmp_path, items=False)
     assert (spec.events.user, spec.events.item, spec.events.time) == ("no", "{x}: #y", "wann")
     assert "UNSURE: no column is clearly the `user`" in text
+
+
+def test_a_date_keeps_its_time_of_day_and_a_refund_counts_for_nothing(tmp_path):
+    log = """
+        Date,Time,Item,Event Type,Customer ID
+        2024-03-04,08:15:00,latte,Payment,ann
+        2024-03-04,09:15:00,latte,Refund,ann
+    """
+    write(tmp_path, orders=log)
+    events = drafted(tmp_path, items=False)[1].events
+    assert (events.date, events.time) == ("Date", "Time")
+    assert events.kind.weights == {"Payment": 1, "Refund": 0}
+
+
+@pytest.mark.parametrize(("column", "values"), [("is_open", "10"), ("status", ["active", "draft"])])
+def test_a_flag_of_being_open_is_drafted_as_available(tmp_path, column, values):
+    stores = f"id,{column}\na,{values[0]}\nb,{values[1]}\n"
+    write(tmp_path, orders=orders(item="abab"), stores=stores)
+    spec = drafted(tmp_path)[1]
+    assert read_dataset(spec).dataset.items["available"].to_list() == [True, False]
+    assert not spec.items.features
+
+
+def test_another_encoding_and_a_missing_header_are_drafted_as_doubts(tmp_path):
+    log = "".join(f"ann{n % 3},crème{n % 2},2024-03-0{n} 12:00\n" for n in range(1, 9))
+    (tmp_path / "orders.csv").write_bytes(log.encode("cp1252"))
+    text, spec = drafted(tmp_path, items=False)
+    assert read_dataset(spec).dataset.events["item"].to_list().count("crème0") == 4
+    assert "UNSURE: the file is not UTF-8" in text
+    assert "UNSURE: the first row looks like data" in text
+
+
+def test_continuation_rows_are_drafted_as_fill_down(tmp_path):
+    write(tmp_path, orders=SHOP)
+    spec = drafted(tmp_path, items=False)[1]
+    assert spec.events.fill_down.by == ("Name",)
+    assert read_dataset(spec).dataset.events["item"].to_list() == ["a", "b"]

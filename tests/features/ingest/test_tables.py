@@ -154,6 +154,7 @@ def shifts_of(folder, rows, **hours):
         ("a,Sun-Mon,1:00,2:00", [(60, 120), (6 * DAY + 60, 6 * DAY + 120)]),
         ("a,weekends,1:00,2:00", [(day * DAY + 60, day * DAY + 120) for day in (5, 6)]),
         ("a,7,1:00,2:00", [(6 * DAY + 60, 6 * DAY + 120)]),
+        ("a,Mon,1730,200\na,Tue,30,15", [(1050, DAY + 120), (DAY + 30, 2 * DAY + 15)]),
         ("a,Mon,Closed,Closed\na,Tue,,", []),
     ],
 )
@@ -174,6 +175,8 @@ def test_weekdays_numbered_from_zero_need_mondays_number(tmp_path):
     [
         ("a,Mon,8:00,late", "hours.csv row 2: `closes` is `late`, which is not a time of day"),
         ("a,Mon,8:00,8:75", "not a time of day"),
+        ("a,Mon,9,1730", "could be hours or minutes"),
+        ("a,Mon,540,1020", "looks like minutes since midnight"),
         ("a,Mon,8:00,", "needs both times"),
         ("a,Someday,8:00,9:00", "`Someday`, which is not a weekday"),
         ("a,T,8:00,9:00", "not a weekday"),

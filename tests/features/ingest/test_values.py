@@ -223,6 +223,40 @@ def test_tags(written):
     assert cells.to_tags(pl.Series([written, None])).to_list() == [["a b", "c"], None]
 
 
+@pytest.mark.parametrize(
+    "written",
+    [
+        r'["Caf\u00e9", "1"]',
+        "[{'id': 7, 'name': 'Café'}, {'id': 8, 'name': 1}]",
+        [{"name": "Café"}, {"name": "1"}],
+        [["Café"], ["1"]],
+    ],
+)
+def test_tags_held_as_escapes_or_records(written):
+    assert cells.to_tags(pl.Series([written])).to_list() == [["Café", "1"]]
+
+
+def test_records_with_no_name_are_not_tags():
+    with pytest.raises(cells.CellError, match="Name the field that is the tag"):
+        cells.to_tags(pl.Series(['[{"a": 1, "b": 2}]']))
+
+
+@pytest.mark.parametrize("zero", ["0000-00-00 00:00:00", "0001-01-01T00:00:00Z"])
+def test_one_zero_date_costs_only_its_row(tmp_path, zero):
+    write(tmp_path, orders=orders(time=["2024-03-04 12:00:00"] * 3 + [zero]))
+    summary = read(tmp_path).summary
+    assert (summary.events, sum(summary.set_aside.values())) == (3, 1)
+
+
+@pytest.mark.parametrize("pair", ["[-73.99, 40.75]", "POINT(-73.99 40.75)"])
+def test_a_pair_is_longitude_and_latitude(tmp_path, pair):
+    write(tmp_path, orders=orders(at=[pair], other=[pair]))
+    events = read(tmp_path, {"location": {"lat": "at", "lon": "at"}}).dataset.events
+    assert events.select("lat", "lon").row(0) == (40.75, -73.99)
+    with pytest.raises(InputError, match="Name that column as both `lat` and `lon`"):
+        read(tmp_path, {"location": {"lat": "at", "lon": "other"}})
+
+
 def read_places(folder, places):
     lat, lon = zip(*places, strict=True)
     write(folder, orders=orders(lat=lat, lon=lon))

@@ -94,8 +94,9 @@ def duckdb_grids(path: Path, name: str, sql: str | None) -> Iterator[Grid]:
                 quoted = {each: '"' + each.replace('"', '""') + '"' for each in names}
                 raise TablesError(name, {each: f"select * from {quoted[each]}" for each in names})
             database.execute("SET TimeZone = 'UTC'")
-            if (reader := database.execute(sql).to_arrow_reader(BATCH_ROWS)) is None:
+            if (result := database.sql(sql)) is None:
                 raise InputError(f"`sql` must be a query that gives rows of {name}.")
+            reader = result.to_arrow_reader(BATCH_ROWS)
             row = 1
             for batch in chain([reader.schema.empty_table()], reader):
                 columns = [pl.Series(column) for column in batch.columns]

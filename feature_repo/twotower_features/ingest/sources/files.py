@@ -132,7 +132,8 @@ def _refuse_lakehouses(
 ) -> None:
     """The data files of such a table hold rows that its log says are deleted."""
     if not is_one_file and any(each.endswith((".parquet", ".orc", ".avro")) for each in paths):
-        top = re.split(r"/[^/]*[*?=]|/data/?$", root)[0]  # Above any glob, partition or `data`.
+        top = re.split(r"/[^/]*[*?=]", root)[0]  # Above any glob or partition.
+        top = re.sub("/data/?$", "", top)
         for marker in (_DELTA_LOG, "metadata", ".hoodie") if top != root else ():
             with suppress(FileNotFoundError, PermissionError):
                 paths = [*paths, *system.ls(f"{top}/{marker}", detail=False)]

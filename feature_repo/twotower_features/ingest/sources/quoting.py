@@ -82,7 +82,8 @@ class Dialect:
         for offset in range(1, record.span):
             line = lines[at + offset]
             cells = self._literally(line)
-            is_prose = gap in line and not is_padded and self.separator != "\t"
+            is_spaced = 2 * line.count(gap) > line.count(self.separator)
+            is_prose = is_spaced and not is_padded and self.separator != "\t"
             if len(cells) == self.width and not is_prose and all(map(_alike, leading, cells)):
                 record.swallowed[offset] = Record(cells, flaw=INSIDE_QUOTES)
         return record
