@@ -1,7 +1,7 @@
 """Delta tables give their live rows, and a store's passing fault is not the export's."""
 
+import multiprocessing
 import subprocess
-import threading
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -87,9 +87,13 @@ def serving(port, answer):
         do_HEAD = do_GET
 
     with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield
-        server.shutdown()
+        # In a process of its own, as delta-rs holds the interpreter's lock while it waits.
+        process = multiprocessing.get_context("fork").Process(target=server.serve_forever)
+        process.start()
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from twotower_core.errors import InputError
 from twotower_features.ingest.sources.grid import FLAWS, NOT_DATA, OVERFLOW, Grid
 from twotower_features.ingest.sources.headers import find_column, squashed
 from twotower_features.ingest.sources.limits import LONGEST_CELL
-from twotower_features.ingest.values.cells import trimmed, trimmed_categories
+from twotower_features.ingest.values.cells import as_written, trimmed, trimmed_categories
 from twotower_features.ingest.values.nested import fields_of, parsed
 
 # Columns of our own. No header has these names.
@@ -74,9 +74,9 @@ def _field(cells: pl.Series, path: str) -> pl.Series | None:
     """A field of the records that some text spells out, or None if they have none such."""
     if not path:
         return cells
-    if cells.dtype != pl.String:
+    if not isinstance(cells.dtype, pl.String | pl.Map):
         return None
-    records = parsed(cells).alias("").to_frame()
+    records = parsed(as_written(cells)).alias("").to_frame()
     fields = fields_of(records.schema)
     if (at := find_column(list(fields), path, cells.name)) is None:
         return None

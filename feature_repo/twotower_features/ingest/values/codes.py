@@ -41,9 +41,12 @@ def _factorized(column: pl.Series, seed: int = 0) -> tuple[NDArray[np.uint32], p
     """
     if column.dtype == pl.Categorical:
         cells = column.unique()
-        table = np.zeros(int(cells.to_physical().max() or 0) + 2, np.uint32)
-        table[cells.to_physical().fill_null(len(table) - 1)] = np.arange(len(cells))
-        return table.take(column.to_physical().fill_null(len(table) - 1)), cells.cast(pl.String)
+        known, given = (
+            (each.to_physical() + 1).fill_null(0).to_numpy() for each in (cells, column)
+        )
+        table = np.zeros(known.max(initial=0) + 1, np.uint32)
+        table[known] = np.arange(len(cells))
+        return table.take(given), cells.cast(pl.String)
     bits = max(len(column).bit_length() - 1, 8)
     table, codes = np.zeros(1 << bits, np.uint32), np.empty(len(column), np.uint32)
     parts = [slice(at, at + _AT_ONCE) for at in range(0, len(column) + 1, _AT_ONCE)]
