@@ -11,7 +11,7 @@ FROM rclone/rclone:1.73.3 AS rclone
 FROM python:3.11.13-slim-bookworm AS twotower
 COPY --from=rclone /usr/local/bin/rclone /usr/local/bin/rclone
 COPY . /source
-RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[postgres,s3]" \
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[delta,postgres,s3]" \
     && useradd --create-home --uid 1000 twotower \
     && install -d -o twotower -g twotower -m 700 /state /buckets \
     && install -d /dags \

@@ -44,6 +44,7 @@ x-twotower: &twotower
 
 x-airflow: &airflow
   <<: *twotower
+  env_file: [{path: sources.env, required: false}]
   environment:
     <<: [*private, *s3, *ray, *settings]
     AIRFLOW_HOME: /state/airflow
