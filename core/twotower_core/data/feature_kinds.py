@@ -146,6 +146,9 @@ def _split(text: pl.Series) -> pl.Series:
     """Lists from text in brackets, or from text cut at the column's commonest separator."""
     separator = max("|;,", key=lambda each: text.str.contains(each, literal=True).sum())
     lists, is_bracketed = text.str.split(separator), text.str.contains(BRACKETED)
+    if text.str.contains(escaped := f"\\{separator}", literal=True).any():  # As WooCommerce has it.
+        parts = text.str.extract_all(rf"(?:\\[{separator}]|[^{separator}])+")
+        lists = parts.list.eval(pl.element().str.replace_all(escaped, separator, literal=True))
     if not is_bracketed.any():
         return lists
 

@@ -1,4 +1,4 @@
-"""Lists and records that an export wrote as text: JSON, Python's, NumPy's, R's and PostgreSQL's."""
+"""Lists and records that an export wrote as text: JSON, and what languages and engines print."""
 
 import ast
 import json
@@ -12,6 +12,8 @@ BRACKETED = r"""(?s)^(\[.*\]|\{.*\}|c?\(["'].*\))$"""
 
 _ELEMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^,\s\[\]{}][^,\[\]{}]*""")
 _HAS_RECORD = re.compile(r"""\{\s*u?(["'])[^"']*\1\s*:""")
+_PRINTED_RECORD = re.compile(r"(?:^|(?<=\}), ?)\{([^{}]*)\}|\bRow\(((?:'[^']*'|[^()'])*)\)")
+_IN_BRACKETS_ITSELF = re.compile(r"""\[[^\[\]"']*\]""" r"\s*\w")  # As in `[12] Chair [XL]`.
 _NUMBERS = re.compile(r"[-+\d.\s]+")
 _NAME_FIELDS = ("name", "alias", "slug", "title", "label", "tag")
 
@@ -25,6 +27,10 @@ def parse_written(cell: str) -> list[Any] | dict[str, Any] | None:
         return written
     if _HAS_RECORD.search(cell) and isinstance(literal := _literal(cell), list | dict):
         return literal
+    if records := _PRINTED_RECORD.findall(cell[1:-1]):
+        return [_fields("".join(each)) for each in records]
+    if _IN_BRACKETS_ITSELF.match(cell):
+        return [cell]
     elements: list[Any] = []
     for element in map(str.strip, _ELEMENT.findall(cell.removeprefix("c")[1:-1])):
         if element[0] == element[-1] and element[0] in "\"'":
@@ -48,6 +54,14 @@ def names_in(value: Any) -> Iterator[Any]:
             yield from names_in(each)
     elif value is not None:
         yield value
+
+
+def _fields(record: str) -> dict[str, str | None]:
+    """Athena's `id=a, price=2`, or Spark's `a, 2`, whose fields are then numbered from 1."""
+    named = re.findall(r"(\w+)=(.*?)(?=, ?\w+=|$)", record)
+    fields = named or [(str(at), each) for at, each in enumerate(record.split(","), 1)]
+    values = {name: value.strip().strip("'") for name, value in fields}
+    return {name: None if each in ("null", "None") else each for name, each in values.items()}
 
 
 def _literal(text: str) -> Any:

@@ -4,9 +4,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from twotower_core.spec import tables
-from twotower_features.ingest.baskets import one_row_for_each_item
+from twotower_features.ingest.baskets import goes_with, one_row_for_each_item
 from twotower_features.ingest.expressions import Expression
-from twotower_features.ingest.fill_down import filled, implied_fill
+from twotower_features.ingest.fill_down import (
+    continuation_rows,
+    filled,
+    implied_fill,
+    question_partial_orders,
+)
 from twotower_features.ingest.joins import joined
 from twotower_features.ingest.loader import Loader, require
 from twotower_features.ingest.raw_table import RawTable
@@ -49,6 +54,7 @@ def assemble(
     table, others = _computed(table, pending), []
     for join_key, join in joins.items():
         require(dict.fromkeys(join.keys, f"{join_key}.using"), table)
+        table = _itemized(table, pending, join.keys)
         lacking = [name for name in wanted if name not in table]
         using = dict.fromkeys(join.keys.values(), f"{join_key}.using")
         other = assemble(loader, join_key, join, using, optional=lacking).settle()
@@ -58,6 +64,9 @@ def assemble(
         others.append(other)
     inputs = {name: each.expression.key for each in pending for name in each.expression.columns}
     require(inputs | needed, table, *others)
+    if where and isinstance(source, tables.Events) and not fill:
+        question_partial_orders(table, source, where.columns)
+    table = _itemized(table, pending)
     return where.filter(table) if where and len(table) else table
 
 
@@ -80,20 +89,28 @@ def _computed(table: RawTable, pending: list[_Computation]) -> RawTable:
     """The table with each column whose inputs it now has. Those are taken out of `pending`."""
     waiting: set[str] = set()
     for computation in list(pending):
-        table, expression = _itemized(table, pending), computation.expression
+        expression = computation.expression
         if all(name in table and name not in waiting for name in expression.columns):
+            table = _itemized(table, pending, expression.columns)
             values = dict.fromkeys(computation.names, trimmed(expression.evaluate(table)))
             table = replace(table, raw=table.raw.with_columns(**values))
             pending.remove(computation)
         else:
             waiting.update(computation.names)
-    return _itemized(table, pending)
+    return table
 
 
-def _itemized(table: RawTable, pending: list[_Computation]) -> RawTable:
-    """Events with a row for each item, as soon as their item is known."""
+def _itemized(
+    table: RawTable, pending: list[_Computation], needed: Collection[str] | None = None
+) -> RawTable:
+    """Events with a row for each item, unless none of the `needed` columns is an item's.
+
+    What is computed or joined until then is the whole basket's.
+    """
     events = table.source
     if not isinstance(events, tables.Events) or any(events.item in each.names for each in pending):
+        return table
+    if needed is not None and not any(goes_with(name, events.item) for name in needed):
         return table
     is_computed = any(events.value in each.names for each in pending)
     return one_row_for_each_item(table, events.item, None if is_computed else events.value)
@@ -103,19 +120,29 @@ def _filled_down(
     table: RawTable, wanted: Collection[str], computed: list[_Computation]
 ) -> RawTable:
     source, by = table.source, table.continued_by
-    if source.fill_down:
-        return filled(table, source.fill_down)
-    if isinstance(source, tables.Events):  # An order's total counts once.
-        sums = [each.expression for each in computed if source.value in each.names]
-        once = [source.value or "", *(name for each in sums for name in each.columns)]
-        fill = implied_fill(table, once=once, alike=[source.user, source.time])
-    else:
-        fill = implied_fill(table)
+    fill = source.fill_down or _implied(table, computed)
+    groups = fill.by if fill else [by] if by else []
+    if groups and isinstance(source, tables.Items) and source.id in table:
+        is_extra = continuation_rows(table, groups) & table.raw[source.id].is_null()
+        if not (fill and source.id in fill.columns):  # Such as a product's further images.
+            table = table.skip(is_extra, "with no id, continuing the row above")
     if fill:
         table = filled(table, fill)
+    if fill and not source.fill_down:
         table.rejects.warnings.append(
             f"{table.path} has rows that continue the one above, with the same `{by}`. Their empty "
             f"{', '.join(f'`{name}`' for name in fill.columns)} are filled from it. "
             f"Set `{table.key}.fill_down` to choose the columns."
         )
     return replace(table, raw=table.raw.drop(by)) if by and by not in wanted else table
+
+
+def _implied(table: RawTable, computed: list[_Computation]) -> tables.FillDown | None:
+    match source := table.source:
+        case tables.Events():  # An order's total counts once.
+            sums = [each.expression for each in computed if source.value in each.names]
+            once = [source.value or "", *(name for each in sums for name in each.columns)]
+            return implied_fill(table, once=once, alike=[source.user, source.time])
+        case tables.Items():
+            return implied_fill(table, id_column=source.id)
+    return None

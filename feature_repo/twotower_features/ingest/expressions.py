@@ -25,11 +25,13 @@ _POSITION = "position of the row"
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _OF_TEXT = re.compile(
     r"lower|upper|[lu]case|len|length|left|right|substr(ing)?|[lr]?trim|concat|\|\||md5|sha\d+"
-    r"|hash|reverse|strip_accents|contains|(starts|ends)_with|json.*|array_(extract|slice)"
+    r"|hash|reverse|strip_accents|contains|(starts|ends)_with|json.*|array_(extract|slice)",
+    re.IGNORECASE,
 )
 _TEXT_TYPE = re.compile(r"(?i)(var|bp)?char|text|string|json")
 _OF_TIME = re.compile(r"strftime|date_?(trunc|part|diff|sub)|timezone")
-_PASSES_ON = re.compile(r"OPERATOR_COALESCE|CASE_EXPR|ifnull|nullif|list_value")
+_PASSES_ON = re.compile(r"OPERATOR_COALESCE|CASE_EXPR|if|ifnull|nullif|list_value|greatest|least")
+_SINCE_1970 = ("epoch_ms(", "make_timestamp_")  # These give times in UTC, without saying so.
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Expression:
             try:
                 relation = database.from_arrow(rows.to_arrow())
                 values, positions = relation.project(f'{self.sql} AS value, "{_POSITION}"').pl()
+            except pl.exceptions.ComputeError:
+                raise InputError(f"`{self.key}` gives an interval. Use epoch(...) of it.") from None
             except duckdb.Error as error:
                 problem = duckdb_complaint(error)
                 if _POSITION not in problem:
@@ -89,6 +93,8 @@ class Expression:
                 values = positions = pl.Series()  # It is an aggregate.
         if len(values) != len(table):
             raise InputError(f"`{self.key}` must give one value for each row on its own.")
+        if values.dtype == pl.Datetime and self.sql.startswith(_SINCE_1970):
+            values = values.dt.replace_time_zone("UTC")
         return pl.Series(values if positions.is_sorted() else values[positions.arg_sort()])
 
     def filter(self, table: RawTable) -> RawTable:
@@ -156,6 +162,7 @@ def _use(node: Node, above: tuple[Node, ...], whole: Use) -> Use | None:
     function = parent.get("function_name") or parent["type"]
     operands = [each for each, holders in _walk(parent) if holders and holders[0] is parent]
     tests = [check["when_expr"] for check in parent.get("case_checks", ())]
+    tests += operands[:1] * (function == "if")
     if function.endswith("_NULL"):
         return None
     if any(node is test for test in tests) or _OF_TIME.fullmatch(function):
@@ -193,11 +200,16 @@ def _value(table: RawTable, name: str) -> pl.Series:
     if column.dtype not in (pl.String, pl.Categorical):
         return _on_wall(column, table)
     column = column.cast(pl.String)
-    sample = column.drop_nulls().head(_SAMPLE)
+    sample = column.filter(~cells.is_placeholder(column)).head(_SAMPLE)
     if sample.is_empty():
         return pl.Series(name, dtype=pl.Null).extend_constant(None, len(column))
     if sample.str.contains("^[0-9]{16,}$").any():  # More digits than a float holds.
-        return column.cast(pl.Int128, strict=False)
+        whole = column.cast(pl.Int64, strict=False)
+        return (
+            whole
+            if whole.count() == column.count()
+            else column.cast(pl.Decimal(38, 0), strict=False)
+        )
     if any(_mostly(cells.to_numbers(sample, mark).is_not_null()) for mark in ".,"):
         numbers = table.numbers(name)
         is_whole = ((numbers == numbers.round()) & (numbers.abs() < EXACT_FLOATS)).all()

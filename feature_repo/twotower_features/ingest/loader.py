@@ -1,6 +1,7 @@
 """Stacking the batches of a source into one table of the columns that were asked for."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from twotower_features.ingest.sources import grid
 from twotower_features.ingest.sources.batches import Batch, BatchReader
 from twotower_features.ingest.sources.selection import FLAW
 from twotower_features.ingest.values import cells
+from twotower_features.ingest.values.nested import holds_records
 
 _COLUMNS_SHOWN = 30
 _NO_SPEC = "file"
@@ -70,10 +72,7 @@ class Loader:
             for flaw, remedy in _REMEDIES.items():
                 table.reject(flaws == flaw, flaw, advice=remedy)
             table = table.keep(flaws.is_null())
-        raw = pl.DataFrame(
-            table.parse(column.name, cells.from_bytes) if column.dtype == pl.Binary else column
-            for column in table.raw
-        )
+        raw = pl.DataFrame(map(_as_text_if_bytes, table.raw))
         return replace(table, raw=raw, continued_by=batches[-1].continued_by)
 
 
@@ -121,6 +120,13 @@ def _hint(column: str, header: Sequence[str], *, quotable: bool) -> str:
     )
 
 
+def _as_text_if_bytes(column: pl.Series) -> pl.Series:
+    """Bytes that have no text stay as they are, and are refused where they are used."""
+    with suppress(cells.CellError):
+        return cells.from_bytes(column) if column.dtype == pl.Binary else column
+    return column
+
+
 def _stacked(batches: Sequence[Batch]) -> pl.DataFrame:
     """A column whose type differs between batches becomes text."""
     types: dict[str, set[pl.DataType]] = {}
@@ -146,7 +152,13 @@ def _stacked(batches: Sequence[Batch]) -> pl.DataFrame:
 
 
 def _conformed(rows: pl.DataFrame, name: str, dtypes: set[pl.DataType]) -> pl.Series:
-    dtype = next(iter(dtypes)) if len(dtypes) == 1 else pl.String()
+    are_lists = dtypes and all(
+        isinstance(each, pl.List) and not holds_records(each) for each in dtypes
+    )
+    mixed = pl.List(pl.String) if are_lists else pl.String()
+    dtype = next(iter(dtypes)) if len(dtypes) == 1 else mixed
     if name not in rows or not rows[name].count():
         return pl.Series(name, dtype=dtype).clear(rows.height)
-    return rows[name] if len(dtypes) == 1 else cells.as_written(rows[name])
+    if len(dtypes) == 1:
+        return rows[name]
+    return rows[name].cast(dtype) if are_lists else cells.as_written(rows[name])

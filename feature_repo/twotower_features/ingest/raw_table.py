@@ -21,7 +21,6 @@ from twotower_features.ingest.values.times import to_times
 
 _LONGEST_SHOWN = 60
 _PRIVATE = "[private]"
-_ZERO_DATE = r"^(0000-00-00|(0001|1753|1900|1970)-01-01|1899-12-30)"
 
 
 @dataclass(frozen=True)
@@ -76,9 +75,10 @@ class RawTable:
 
     def times(self, column: str) -> pl.Series:
         """Null also where a database wrote a date such as 0001-01-01 for want of one."""
-        is_zero = cells.as_written(self.raw[column]).str.contains(_ZERO_DATE)
+        is_zero = cells.as_written(self.raw[column]).str.starts_with("0000-00-00")
         table = replace(self, raw=self.raw.with_columns(cells.without(self.raw[column], is_zero)))
-        return table._readable(column, table.times_or_null(column), "not a time")
+        times = table._readable(column, table.times_or_null(column), "not a time")
+        return cells.without(times, times.dt.year() <= 1970)
 
     def times_or_null(self, column: str) -> pl.Series:
         read = partial(to_times, zone=self.zone, time_format=self.source.time_format)

@@ -28,12 +28,19 @@ def events_of(folder, *columns, **events):
         ({"price": "price * 2", "total": "price"}, 2469),
         ({"total": "coalesce(tip, 0) + length(code)"}, 3),
         ({"total": "case when code = '007' then quantity end"}, 2),
+        ({"total": "length(if(quantity > 1, code, tip))"}, 3),
+        ({"total": "1709553600000000 - micros"}, 1),
         ({"total": "hour(time) + length(cast(code as text))"}, 15),
         ({"total": "list_sum(list_transform([1, 2], lambda n: n * quantity))"}, 6),
     ],
 )
 def test_compute(tmp_path, compute, value):
-    write(tmp_path, orders=orders(quantity="2", price=["$1,234.50"], tip=[""], code=["007"]))
+    write(
+        tmp_path,
+        orders=orders(
+            quantity="2", price=["$1,234.50"], tip=[""], code=["007"], micros=[1709553599999999]
+        ),
+    )
     assert events_of(tmp_path, "value", compute=compute, value="total") == [(value,)]
 
 
@@ -49,6 +56,7 @@ def test_a_computed_id_keeps_its_zeros_and_may_be_joined_on_and_filtered(tmp_pat
     [
         ("prise * 2", "no column `prise` in orders.csv, which `events.compute.total` names"),
         ("price *", "`events.compute.total` is not an SQL expression"),
+        ("time - time", "gives an interval"),
         ("sum(price)", "one value for each row"),
         ("(select 1 from 'orders.csv')", "the table's own columns"),
     ],
@@ -80,6 +88,29 @@ def test_a_variant_is_as_available_as_its_product(tmp_path):
     assert items.select("label", "available").rows() == [("Mug", False)] * 2 + [("Tea", True)]
 
 
+def test_a_products_further_images_are_no_faults(tmp_path):
+    products = "Handle,Title,Published,id,Image\nmug,Mug,true,a,1.png\n" + "mug,,,,2.png\n" * 3
+    write(tmp_path, orders=orders(item="a"), stores=products)
+    summary = read(tmp_path, items={}).summary
+    assert summary.set_aside == {"items: with no id, continuing the row above": 3}
+
+
+def test_versions_of_one_item_do_not_continue_each_other(tmp_path):
+    write(
+        tmp_path, orders=orders(item="a"), stores="id,name,until,by\na,Old,2024-01-01,x\na,New,,\n"
+    )
+    items = read(tmp_path, items={"label": "name", "where": "until IS NULL"}).dataset.items
+    assert items["label"].to_list() == ["New"]
+
+
+def test_a_condition_that_splits_an_order_is_questioned(tmp_path):
+    write(tmp_path, orders=orders(user="uuv", item="aba", void=["", "yes", ""]))
+    reading = read(tmp_path, {"where": "void IS NULL"})
+    assert "row 2: `void` is empty, though another line" in reading.summary.warnings[0]
+    fill = {"by": ["user", "time"], "columns": ["void"]}
+    assert events_of(tmp_path, "user", where="void IS NULL", fill_down=fill) == [("v",)]
+
+
 def test_fill_down_stays_within_a_group(tmp_path):
     write(tmp_path, orders=orders(order=["1", "2", "1", "", ""], app=["ios", "", "", "web", ""]))
     keys = {"fill_down": {"by": "order", "columns": "app"}, "features": {"app": "category"}}
@@ -92,10 +123,24 @@ def test_fill_down_stays_within_a_group(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("cell", ['[""a"", ""b""]', "['a', 'b']", "['a' 'b']", "{a,b}", "[a, b]"])
+@pytest.mark.parametrize(
+    "cell", ['[""a"", ""b""]', "['a', 'b']", "['a' 'b']", "{a,b}", "[a, b]", "('a', 'b')", "a\x02b"]
+)
 def test_a_list_of_items_is_an_event_for_each(tmp_path, cell):
     write(tmp_path, orders=orders(item=[cell, "c"], total=["10", "3"]))
-    assert events_of(tmp_path, "item", "value", value="total") == [("a", 5), ("b", 5), ("c", 3)]
+    expected = [("a", 5), ("b", 5), ("c", 3)]
+    assert events_of(tmp_path, "item", "value", value="total") == expected
+    assert events_of(tmp_path, "item", "value", value="v", compute={"v": "total + 0"}) == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "field"), [("[{sku=a, n=2}, {sku=b, n=1}]", "sku"), ("[{a, 2}, {b, 1}]", "1")]
+)
+def test_records_as_query_engines_print_them(tmp_path, cell, field):
+    write(tmp_path, orders=orders(item=[cell]))
+    with pytest.raises(InputError, match=f"holds records.*`item.{field}`"):
+        read(tmp_path)
+    assert events_of(tmp_path, "item", item=f"item.{field}") == [("a",), ("b",)]
 
 
 def test_records_give_an_event_each_with_their_own_fields(tmp_path):
@@ -105,12 +150,13 @@ def test_records_give_an_event_each_with_their_own_fields(tmp_path):
     with pytest.raises(InputError, match=r"`items` holds records.*`items.item_id`"):
         read(tmp_path, {"item": "items"})
     compute = {"total": "items.price * coalesce(items.quantity, 1)"}
-    keys = {"item": "items.item_id", "value": "total", "compute": compute, "max_set_aside": 0.5}
+    keys = {"item": "items.item_id", "value": "total", "compute": compute}
     assert events_of(tmp_path, "item", "value", **keys) == [("a", 6), ("b", 5)]
 
 
-def test_items_joined_by_commas_are_refused_with_a_remedy_that_works(tmp_path):
-    write(tmp_path, orders=orders(item=["a, b", "b, c", "c, a"]))
+@pytest.mark.parametrize("cells", [["a, b", "b, c", "c, a"], ["p1, p2", "p1, p3"]])
+def test_items_joined_by_commas_are_refused_with_a_remedy_that_works(tmp_path, cells):
+    write(tmp_path, orders=orders(item=cells))
     with pytest.raises(InputError, match="looks like a list of items"):
         read(tmp_path)
     assert read(tmp_path, {"compute": {"item": "string_split(item, ',')"}}).summary.items == 3

@@ -63,6 +63,11 @@ FORMS = {
     "orc": written(lambda frame, file: orc.write_table(frame.to_arrow(), file)),
     "wrapped list": json.dumps({"page": 1, "tags": [], "data": {"orders": RECORDS}}, indent=2),
     "records one after another": "".join(json.dumps(each, indent=1) for each in RECORDS),
+    "pandas' json": pl.DataFrame(RECORDS).to_pandas().to_json(),
+    "keys that are data": "\n".join(
+        json.dumps(each | {"cart": {f"{each['user']}-{at}": 1 for at in range(150)}})
+        for each in RECORDS
+    ),
     "nan": "\n".join(json.dumps(each | {"tip": float("nan")}) for each in RECORDS),
 }
 
@@ -135,6 +140,22 @@ def test_sparks_times_are_instants_and_binary_ids_are_text(tmp_path):
     assert events.row(0)[:3] == ("ann", "é", time)
 
 
+def test_a_zone_may_be_any_offset(tmp_path):
+    time = datetime(2024, 3, 4, 17, tzinfo=UTC)
+    times = pa.array([time], pa.timestamp("ms", "+05:30"))
+    pq.write_table(pa.table({"user": ["u"], "item": ["a"], "time": times}), tmp_path / "o.parquet")
+    assert read(tmp_path, {"path": "o.parquet"}).summary.first_event == time
+
+
+def test_a_workbooks_long_ids_are_exact_or_refused(tmp_path):
+    ids = pl.DataFrame(RECORDS).with_columns(user=pl.int_range(3) + 1234567890123456789)
+    ids.cast({"user": pl.String}).write_excel(tmp_path / "o.xlsx")
+    assert read(tmp_path, {"path": "o.xlsx"}).summary.users == 3
+    ids.cast({"user": pl.Float64}).write_excel(tmp_path / "o.xlsx")
+    with pytest.raises(InputError, match="an id that lost digits"):
+        read(tmp_path, {"path": "o.xlsx"})
+
+
 @pytest.mark.parametrize(
     ("content", "events", "message"),
     [
@@ -145,6 +166,8 @@ def test_sparks_times_are_instants_and_binary_ids_are_text(tmp_path):
         (lambda: orders(item=["x" * 1_000_001]), {}, "row 2: `item` is longer than 1,000,000"),
         (lambda: zipped(a=zipped(b=zipped(c=CSV))), {}, "an archive inside others"),
         (lambda: zipped(a=b"\n" * 33_000_000), {}, "unpacks to over 250 times its size"),
+        (lambda: json.dumps(RECORDS[0] | {"lines": RECORDS}), {}, "could be one row"),
+        (lambda: orders(item=["[[1, 2], [3, 1]]"]), {}, "holds lists of lists"),
         (lambda: json.dumps({"paid": RECORDS, "lost": RECORDS}), {}, "lists `paid` and `lost`"),
     ],
 )

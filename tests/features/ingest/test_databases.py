@@ -100,6 +100,13 @@ def test_init_finds_the_log_and_the_catalogue(tmp_path, database):
     assert read_dataset(spec).dataset.items["label"].to_list() == ["Açaí", "Noir"]
 
 
+def test_duckdbs_own_types(tmp_path):
+    duckdb.connect(tmp_path / "empty.db").close()
+    sql = """select unnest(['u', 'v']) customer_id, 1 store_id, 2 total, interval 1 day wait,
+        unnest(['2024-03-04'::timestamp, 'infinity']) created_at"""
+    assert [row[0] for row in rows_of(tmp_path, "empty.db", sql, max_set_aside=0.5)] == ["u"]
+
+
 def test_a_missing_file_is_not_made(tmp_path):
     with pytest.raises(InputError, match="There is no file"):
         rows_of(tmp_path, "sqlite:///shop.db")

@@ -84,7 +84,10 @@ def test_a_date_keeps_its_time_of_day_and_a_refund_counts_for_nothing(tmp_path):
     assert events.kind.weights == {"Payment": 1, "Refund": 0}
 
 
-@pytest.mark.parametrize(("column", "values"), [("is_open", "10"), ("status", ["active", "draft"])])
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [("is_open", "10"), ("status", ["active", "draft"]), ("is_closed", ["no", "yes"])],
+)
 def test_a_flag_of_being_open_is_drafted_as_available(tmp_path, column, values):
     stores = f"id,{column}\na,{values[0]}\nb,{values[1]}\n"
     write(tmp_path, orders=orders(item="abab"), stores=stores)
@@ -100,6 +103,11 @@ def test_another_encoding_and_a_missing_header_are_drafted_as_doubts(tmp_path):
     assert read_dataset(spec).dataset.events["item"].to_list().count("crème0") == 4
     assert "UNSURE: the file is not UTF-8" in text
     assert "UNSURE: the first row looks like data" in text
+
+
+def test_cancelled_orders_are_drafted_out(tmp_path):
+    write(tmp_path, orders=orders(status=["completed", "cancelled", ""]))
+    assert read_dataset(drafted(tmp_path, items=False)[1]).summary.events == 2
 
 
 def test_continuation_rows_are_drafted_as_fill_down(tmp_path):

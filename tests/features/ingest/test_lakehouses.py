@@ -26,7 +26,7 @@ ORDERS = pl.DataFrame(
 
 
 def delta_table(path):
-    write_deltalake(path, ORDERS, partition_by="city")
+    write_deltalake(path, ORDERS.with_columns(_item=pl.lit("other")), partition_by="city")
     DeltaTable(path).delete("item = 'a'")
     DeltaTable(path).update({"item": "'e'"}, predicate="item = 'b'")
 

@@ -65,6 +65,16 @@ def test_tab_separated_cells_may_start_and_end_with_a_quote(tmp_path):
     assert "row 3 has a quote" in reading.summary.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("line", "note"),
+    [('"TV 32\\", black",', 'TV 32", black'), ("one\\\ntwo,x", "one\ntwo"), ("C:\\", "C:\\")],
+)
+def test_a_backslash_escapes_only_where_the_row_would_not_fit(tmp_path, line, note):
+    content = f"user,item,time,note,more\nu,a,2024-03-04,{line}\n"
+    content = content.replace(",more", "") if line.endswith("\\") else content
+    assert read_text(tmp_path, content).dataset.events["query"].to_list() == [note]
+
+
 def test_rows_inside_a_quoted_cell_are_set_aside_by_name(tmp_path):
     notes = ["ok", '"Best pizza', "ok", "ok", 'size 12"', "ok"]
     with pytest.raises(InputError, match="3 rows inside a quoted cell that spans lines"):

@@ -155,6 +155,7 @@ def shifts_of(folder, rows, **hours):
         ("a,weekends,1:00,2:00", [(day * DAY + 60, day * DAY + 120) for day in (5, 6)]),
         ("a,7,1:00,2:00", [(6 * DAY + 60, 6 * DAY + 120)]),
         ("a,Mon,1730,200\na,Tue,30,15", [(1050, DAY + 120), (DAY + 30, 2 * DAY + 15)]),
+        ("a,Mon,8:0,17.30\na,Sun,,", [(480, 1050)]),
         ("a,Mon,Closed,Closed\na,Tue,,", []),
     ],
 )
@@ -175,6 +176,7 @@ def test_weekdays_numbered_from_zero_need_mondays_number(tmp_path):
     [
         ("a,Mon,8:00,late", "hours.csv row 2: `closes` is `late`, which is not a time of day"),
         ("a,Mon,8:00,8:75", "not a time of day"),
+        ("a,Mon,9.25,17.50", "a fraction of an hour"),
         ("a,Mon,9,1730", "could be hours or minutes"),
         ("a,Mon,540,1020", "looks like minutes since midnight"),
         ("a,Mon,8:00,", "needs both times"),

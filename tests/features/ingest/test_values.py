@@ -230,6 +230,7 @@ def test_tags(written):
         "[{'id': 7, 'name': 'Café'}, {'id': 8, 'name': 1}]",
         [{"name": "Café"}, {"name": "1"}],
         [["Café"], ["1"]],
+        "[{id=7, name=Café}, {id=8, name=1}]",
     ],
 )
 def test_tags_held_as_escapes_or_records(written):
@@ -246,6 +247,13 @@ def test_one_zero_date_costs_only_its_row(tmp_path, zero):
     write(tmp_path, orders=orders(time=["2024-03-04 12:00:00"] * 3 + [zero]))
     summary = read(tmp_path).summary
     assert (summary.events, sum(summary.set_aside.values())) == (3, 1)
+
+
+@pytest.mark.parametrize("zero", ["0000-00-00", "0", "1/1/0001 12:00:00 AM", "1969-12-31 19:00:00"])
+def test_a_zero_date_delists_nothing(tmp_path, zero):
+    write(tmp_path, orders=orders(item="a"), stores=f"id,until\na,{zero}\n")
+    items = read(tmp_path, items={"listed": {"until": "until"}}).dataset.items
+    assert items["listed_until"].to_list() == [None]
 
 
 @pytest.mark.parametrize("pair", ["[-73.99, 40.75]", "POINT(-73.99 40.75)"])

@@ -116,6 +116,8 @@ def _draft_events(log: _Section, linked: list[str]) -> None:
         log.propose("date", times[:1])
         log.propose("time", [clock])
     else:
+        if times and not guesses.has_clock(table, times[0]):
+            log.unsure("these are dates alone. If a column has the hour, add it in `compute`.")
         log.insist("time", times, [])
     if times:
         try:
@@ -147,13 +149,23 @@ def _draft_events(log: _Section, linked: list[str]) -> None:
     if context := log.free(by_name(table, "context")):
         log.lines += _comment("Only what is known at the time of a request belongs here.")
         log.lines += ["features:", *(f"  {_scalar(column)}: category" for column in context)]
-    for column in log.free(by_name(table, "cancelled"))[:1]:
-        log.unsure("this leaves out cancelled orders.")
-        log.lines.append(f"where: {_scalar(_quoted(column) + ' IS NULL')}")
-        log.claimed.add(column)
-    if not log.lines[-1].startswith("where"):
+    _draft_where(log)
+    _draft_fill(log, log.claimed - {value}, None, alike=[*users[:1], *times[:1]])
+
+
+def _draft_where(log: _Section) -> None:
+    conditions = dict.fromkeys(log.free(by_name(log.table, "cancelled")), "{} IS NULL")
+    for name in log.free(by_name(log.table, "status")):
+        if undone := [each for each in guesses.distinct(log.table, name) if _UNDONE.search(each)]:
+            listed = ", ".join("'" + each.replace("'", "''") + "'" for each in undone[:_MOST_KINDS])
+            conditions[name] = f"coalesce({{}}, '') NOT IN ({listed})"
+    if not conditions:
         log.lines.append('# where: "quantity > 0"   # SQL, to drop returns and cancellations')
-    _draft_fill(log, log.claimed - {value}, alike=[*users[:1], *times[:1]])
+        return
+    column, condition = next(iter(conditions.items()))
+    log.unsure("this leaves out cancelled orders.")
+    log.lines.append(f"where: {_scalar(condition.replace('{}', _quoted(column), 1))}")
+    log.claimed.add(column)
 
 
 def _weight(kind: str) -> float:
@@ -165,16 +177,13 @@ def _draft_items(catalogue: _Section, linked: list[str]) -> None:
     if not linked:
         catalogue.unsure("no column here holds the ids that the events refer to.")
     catalogue.insist("id", linked or by_name(table, "item")[:1], table.columns[:1])
+    id_column = min(catalogue.claimed, default=None)
     radii = by_name(table, "radius")
     if _draft_location(catalogue):
         catalogue.unsure("check that the radius is in km." if radii else "how far items reach.")
         if not catalogue.propose("radius_km", radii):
             catalogue.lines.append("# radius_km: 10")
-    states = guesses.flags(table, by_name(table, "available"))
-    if len(states) == 1 and not re.search("(?i)active|available", states[0]):
-        catalogue.unsure(f"check that `{states[0]}` says whether an item may be offered.")
-    catalogue.propose("available", states)
-    catalogue.claimed.update(states)
+    _draft_available(catalogue)
     catalogue.propose("label", by_name(table, "label")[:1])
 
     kinds = {name: guesses.feature_kind(table, name) for name in catalogue.free(table.columns)}
@@ -191,16 +200,30 @@ def _draft_items(catalogue: _Section, linked: list[str]) -> None:
     if unused := [name for name in kinds if not kinds[name]]:
         more = f" and {len(unused) - 10} more" if len(unused) > 10 else ""
         catalogue.lines += _comment(f"Not used: {', '.join(unused[:10])}{more}.")
-    _draft_fill(catalogue, {*catalogue.claimed, *usable[:_MOST_FEATURES]})
+    _draft_fill(catalogue, {*catalogue.claimed, *usable[:_MOST_FEATURES]}, id_column)
 
 
-def _draft_fill(section: _Section, used: set[str], alike: Sequence[str] = ()) -> None:
-    table = section.table
-    if fill := implied_fill(table, once=set(table.columns) - used, alike=alike):
+def _draft_available(catalogue: _Section) -> None:
+    table = catalogue.table
+    states, gone = (guesses.flags(table, by_name(table, role)) for role in ("available", "gone"))
+    if len(states) == 1 and not re.search("(?i)active|available", states[0]):
+        catalogue.unsure(f"check that `{states[0]}` says whether an item may be offered.")
+    if gone and states:
+        catalogue.unsure(f"`{gone[0]}` may also say that an item cannot be offered.")
+    if not catalogue.propose("available", states) and gone:
+        catalogue.unsure(f"check that `{gone[0]}` says that an item cannot be offered.")
+        offered = _scalar(f"NOT {_quoted(gone[0])}::BOOLEAN")
+        catalogue.lines += [f"compute: {{offered: {offered}}}", "available: offered"]
+    catalogue.claimed.update(states, gone)
+
+
+def _draft_fill(
+    section: _Section, used: set[str], id_column: str | None, alike: Sequence[str] = ()
+) -> None:
+    fill = implied_fill(section.table, alike=alike, id_column=id_column)
+    if fill and (columns := [name for name in fill.columns if name in used]):
         section.lines += _comment("These are written on the first row of each group only.")
-        section.lines.append(
-            f"fill_down: {{by: {_scalar(fill.by[0])}, columns: {_list(fill.columns)}}}"
-        )
+        section.lines.append(f"fill_down: {{by: {_scalar(fill.by[0])}, columns: {_list(columns)}}}")
 
 
 def _draft_location(section: _Section) -> bool:

@@ -17,7 +17,7 @@ from twotower_features.ingest.values.times import to_times
 
 Role = Literal[
     "user", "item", "time", "lat", "lon", "session", "value", "kind", "query", "context",
-    "radius", "available", "label", "point", "cancelled",
+    "radius", "available", "label", "point", "cancelled", "status", "gone",
 ]  # fmt: skip
 
 _ID = "(id|uuid|key|code|no|number|ref)"
@@ -58,6 +58,8 @@ _NAMES: dict[Role, tuple[str, ...]] = {
     ),
     "label": (f"{_ITEM}?(name|title)|label", f"{_ITEM}?description"),
     "point": (".*(coordinates|coords|lonlat|lnglat)|geom(etry)?|location|point|wkt",),
+    "status": ("(order|financial|payment)?(status|state)",),
+    "gone": ("(is)?(permanently)?(closed|deleted|archived|discontinued|disabled|hidden)",),
     "cancelled": ("(order)?(cancell?ed|voided)(at|on|date)",),
 }
 _DECORATION = re.compile(r"^properties\.|:(token|float)(_seq)?$")  # GeoJSON's and RecBole's.
@@ -118,9 +120,16 @@ def recurs(table: RawTable, name: str) -> bool:
     return table.raw[name].drop_nulls().is_duplicated().any()
 
 
+def has_clock(table: RawTable, name: str) -> bool:
+    """Whether a column of times has more than dates."""
+    return (
+        _values(table, name).head(200).str.contains("[1-9]:|:[0-9]?[1-9]|[1-9]0:|^[0-9]{9}").any()
+    )
+
+
 def clock_for(table: RawTable, date: str) -> str | None:
     """The column with the times of day, where a column of times has only dates."""
-    if _values(table, date).head(200).str.contains("[1-9]:|:[0-9]?[1-9]|[1-9]0:|^[0-9]{9}").any():
+    if has_clock(table, date):
         return None
     clocks = [
         name
@@ -226,8 +235,9 @@ def _values(table: RawTable, name: str) -> pl.Series:
 
 
 def _plain_columns(table: RawTable) -> list[str]:
-    """The columns that do not hold records."""
-    return [name for name in table.columns if not holds_records(table.raw[name].dtype)]
+    """The columns that hold neither records nor bytes."""
+    types = {name: table.raw[name].dtype for name in table.columns}
+    return [name for name, each in types.items() if not holds_records(each) and each != pl.Binary]
 
 
 def _are_tags(table: RawTable, name: str) -> bool:

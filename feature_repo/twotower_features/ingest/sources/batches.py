@@ -10,7 +10,7 @@ import polars as pl
 
 from twotower_core.errors import InputError
 from twotower_core.redaction import without_credentials
-from twotower_core.spec.tables import Source
+from twotower_core.spec.tables import Events, Items, Source
 from twotower_features.ingest.sources.complaints import format_errors
 from twotower_features.ingest.sources.continuation import continued_by
 from twotower_features.ingest.sources.databases import is_database_url, server_grids
@@ -57,6 +57,7 @@ class BatchReader:
         `key` is where the spec describes the source, and is empty if no spec does.
         """
         forms, sampled, continues = set(), set(), None
+        may_continue = everything or (isinstance(source, Events | Items) and not source.fill_down)
         for name, partitions, grid in self._grids(key, source, wanted, everything):
             if not grid.header:
                 continue
@@ -65,7 +66,7 @@ class BatchReader:
             header = [*grid.header, *(each for each in partitions if each not in grid.header)]
             names = list(filter(None, header) if everything else wanted)
             with format_errors(name):
-                if not (continues or source.fill_down or name in sampled):
+                if may_continue and not continues and name not in sampled:
                     continues = continued_by(grid)
                 extra = [continues] if continues else []
                 rows = select(

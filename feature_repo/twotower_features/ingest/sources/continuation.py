@@ -6,7 +6,8 @@ from twotower_features.ingest.sources.grid import Grid
 from twotower_features.ingest.values.cells import trimmed
 
 _ROWS_SAMPLED = 2000
-_KEYS_TRIED = 3
+_KEYS_TRIED = 6
+_COLUMNS_SAMPLED = 200
 _WITNESSES = 2
 
 
@@ -15,7 +16,7 @@ def continued_by(grid: Grid) -> str | None:
 
     Other columns must bear it out, by being full on every first row and empty on every other.
     """
-    columns = [str(at) for at in range(len(grid.header))]
+    columns = [str(at) for at in range(min(len(grid.header), _COLUMNS_SAMPLED))]
     keys = grid.cells.select(columns[:_KEYS_TRIED]).head(_ROWS_SAMPLED).collect()
     repeats = {
         key.name: (key == key.shift()).fill_null(False)

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 import fsspec
 import polars as pl
+import pyarrow as pa
 
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.redaction import remember_address
@@ -31,6 +32,12 @@ _READ_ONLY = {
 _OUR_FAULT = (
     r"(?i)authentication|access denied|password|does not exist|unknown database|not a database"
 )
+
+_DUCKDB_TABLES = """select
+    if(table_schema = 'main', '', table_schema || '.') || table_name,
+    if(table_schema = 'main', '', '"' || replace(table_schema, '"', '""') || '".')
+        || '"' || replace(table_name, '"', '""') || '"'
+    from information_schema.tables order by all"""
 
 # It can reach nothing but its own tables.
 DUCKDB_SANDBOX: dict[str, str | bool | int | float | list[str]] = {
@@ -90,22 +97,29 @@ def duckdb_grids(path: Path, name: str, sql: str | None) -> Iterator[Grid]:
     try:
         with duckdb.connect(path, read_only=True, config=DUCKDB_SANDBOX) as database:
             if not sql:
-                names = [each for (each,) in database.execute("SHOW TABLES").fetchall()]
-                quoted = {each: '"' + each.replace('"', '""') + '"' for each in names}
-                raise TablesError(name, {each: f"select * from {quoted[each]}" for each in names})
+                tables = database.sql(_DUCKDB_TABLES).fetchall()
+                raise TablesError(name, {each: f"select * from {sql}" for each, sql in tables})
             database.execute("SET TimeZone = 'UTC'")
             if (result := database.sql(sql)) is None:
                 raise InputError(f"`sql` must be a query that gives rows of {name}.")
             reader = result.to_arrow_reader(BATCH_ROWS)
             row = 1
             for batch in chain([reader.schema.empty_table()], reader):
-                columns = [pl.Series(column) for column in batch.columns]
+                columns = [_from_duckdb(column) for column in batch.columns]
                 yield Grid.of_columns(batch.schema.names, columns, row, "database")
                 row += batch.num_rows
     except duckdb.Error as error:
         if "lock" in str(error) and isinstance(error, duckdb.IOException):
             raise TwotowerError(f"Cannot read {name} while another program writes to it.") from None
         raise InputError(f"Cannot query {name}: {duckdb_complaint(error)}") from None
+
+
+def _from_duckdb(column: pa.Array) -> pl.Series:
+    if pa.types.is_interval(column.type):  # polars has no such type. They are mostly times of day.
+        spans = column.to_pylist()
+        within_a_day = [None if not it or it.months or it.days else it.nanoseconds for it in spans]
+        return pl.Series(within_a_day, dtype=pl.Duration("ns"))
+    return pl.Series(column)
 
 
 def duckdb_complaint(error: Exception) -> str:

@@ -34,7 +34,7 @@ class _Rows:
     numbers: pl.Series
     next_number: int
     flaws: pl.Series | None = None
-    stray_quotes: tuple[int, ...] = ()  # The numbers of the rows that have one.
+    doubts: tuple[str, ...] = ()
     rest: str = ""  # The start of a record that goes on in the next block.
 
 
@@ -48,12 +48,20 @@ def delimited_grids(
     filled = first.lstrip("\n")
     top = 1 + len(first) - len(filled)  # The number of the first line that is not empty.
     *lines, below = filled.split("\n", ROWS_SEARCHED + _HEADER_LINES)
-    records = [_widest(lines, at, name) for at in range(min(len(lines), ROWS_SEARCHED))]
+    starts = range(min(len(lines), ROWS_SEARCHED))
     if given_header:
-        separator, widest = max(records, key=lambda each: len(each[1].cells))
+        fits = {
+            each: [line.count(each) + 1 for line in lines].count(len(given_header))
+            for each in _SEPARATORS
+        }
+        separator = (
+            max(fits, key=fits.__getitem__) if any(fits.values()) else _widest(lines, 0, name)[0]
+        )
+        records = [_widest(lines, at, name, separator) for at in starts]
         header, position, skipped = list(given_header), -1, 0
         check_given_header(header, [record.cells for _, record in records], name)
     else:
+        records = [_widest(lines, at, name) for at in starts]
         position = header_position([record.cells for _, record in records], wanted)
         separator, widest = records[position]
         header, skipped = widest.cells, position + widest.span
@@ -73,7 +81,7 @@ def delimited_grids(
         yield _grid(rows, header, dialect, name, is_last=following is None)
 
 
-def _widest(lines: list[str], at: int, name: str) -> tuple[str, Record]:
+def _widest(lines: list[str], at: int, name: str, among: str = _SEPARATORS) -> tuple[str, Record]:
     """The separator that gives the record at a line the most cells, and that record."""
     check_columns(max(map(lines[at].count, _SEPARATORS)) * ('"' not in lines[at]), name)
     window = [line[:_HEADER_CHARACTERS] for line in lines[at : at + _HEADER_LINES]]
@@ -84,7 +92,7 @@ def _widest(lines: list[str], at: int, name: str) -> tuple[str, Record]:
                 return found
         return Record(next(csv.reader(window[:1], delimiter=separator, skipinitialspace=True)))
 
-    records = {separator: record(separator) for separator in _SEPARATORS}
+    records = {separator: record(separator) for separator in among}
     separator = max(records, key=lambda each: len(records[each].cells))
     check_columns(len(records[separator].cells), name)
     cells = [cell.strip() for cell in records[separator].cells]
@@ -95,6 +103,7 @@ def _standardized(text: str, dialect: Dialect, number: int, is_last: bool) -> _R
     """The rows of some whole lines, of which the first has a given number."""
     block = pl.Series([text])
     is_standard = '"' not in text or block.str.contains(f"^(?:{dialect.standard_line}\n)*$")[0]
+    is_standard &= "\\" not in text or "\\\n" not in text
     blank = f"{dialect.blank_line}\n"
     if is_standard and not (re.match(blank, text) or block.str.contains(f"\n{blank}")[0]):
         end = number + text.count("\n")
@@ -102,7 +111,8 @@ def _standardized(text: str, dialect: Dialect, number: int, is_last: bool) -> _R
 
     lines = block.str.split("\n")[0].head(-1)
     is_blank = lines.str.contains(f"^{dialect.blank_line}$").to_numpy()
-    odd = (~lines.str.contains(f"^{dialect.standard_line}$")).arg_true().to_list()
+    is_odd = ~lines.str.contains(f"^{dialect.standard_line}$") | lines.str.ends_with("\\")
+    odd = is_odd.arg_true().to_list()
     listed = lines_of(text) if odd else []
     records: dict[int, Record] = {}
     starts_row, end, rest = np.ones(len(lines), bool), 0, ""
@@ -129,7 +139,7 @@ def _standardized(text: str, dialect: Dialect, number: int, is_last: bool) -> _R
         pl.Series(numbers[kept], dtype=pl.UInt32),
         number + int(starts_row.sum()),
         flaws.filter(kept),
-        tuple(numbers[[at for at, each in records.items() if each.has_stray_quote]]),
+        tuple(f"row {numbers[at]} {each.doubt}" for at, each in records.items() if each.doubt),
         rest,
     )
 
@@ -145,8 +155,5 @@ def _grid(rows: _Rows, header: list[str], dialect: Dialect, name: str, *, is_las
         truncate_ragged_lines=True,
         raise_if_empty=False,
     )
-    warnings = tuple(
-        f"{name} row {row} has a quote that does not enclose its cell. It is read as text."
-        for row in rows.stray_quotes[:1]
-    )
+    warnings = tuple(f"{name} {doubt}." for doubt in rows.doubts[:1])
     return Grid(header, cells, rows.numbers, rows.flaws, "text", is_last=is_last, warnings=warnings)

@@ -31,10 +31,10 @@ def delta_grids(location: str, name: str, wanted: Collection[str] | None) -> Ite
         table = deltalake.DeltaTable(
             location, storage_options=options if "://" in location else None
         )
-        names = {squashed(field.name): field.name for field in table.schema().fields}
         tops = {squashed(each.partition(".")[0]) for each in wanted or ()}
-        columns = [names[each] for each in names if each in tops] if tops <= set(names) else None
-        reader = table.scan(columns or None, session_config=_SCAN)
+        columns = [field.name for field in table.schema().fields if squashed(field.name) in tops]
+        has_all = tops and tops == set(map(squashed, columns))
+        reader = table.scan(columns if has_all else None, session_config=_SCAN)
         yield Grid.of(pl.LazyFrame(schema=pl.Schema(reader.schema)))
         yield from numbered(map(pl.DataFrame, reader))
     except Exception as error:  # Those of the stream have no class of their own.

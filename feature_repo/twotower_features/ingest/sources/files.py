@@ -23,6 +23,7 @@ _TABLE = re.compile(
 _MAYBE_TABLE = re.compile(r"(^[^.]*|\.(txt|dat|tab|json|geojson|zip|tar|tgz|\d+))$")
 _PACKED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$")
 _NOT_DATA = (".", "_", "~$")  # Hidden files, Spark's markers and Excel's locks.
+_LEFT_BY_WRITERS = re.compile(r"/_temporary/|/(~\$|_SUCCESS)[^/]*$")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _DELTA_LOG = "_delta_log"
 _IN_DELTA_LOG = re.compile(f"/?{_DELTA_LOG}/")
@@ -84,7 +85,7 @@ def find_files(path: str, folder: Path) -> Listing:
             return Listing(delta_table=path if "://" in path else root)
         named = [each for each in matches if each not in folders]
         _refuse_lakehouses(system, name, root, [*inside, *named], is_one_file=named == [root])
-    named = [each for each in named if not PurePosixPath(each).name.startswith(("~$", "_SUCCESS"))]
+    named = [each for each in named if each == root or not _LEFT_BY_WRITERS.search(each)]
     return listing_of(system, named, inside, prefix)
 
 

@@ -20,6 +20,8 @@ def frame_grid(frame: Any) -> Grid:
 
 
 def _from_pandas(column: Any) -> pl.Series:
+    if getattr(column.dtype, "tz", None):
+        column = column.dt.tz_convert("UTC")
     try:
         return pl.Series(pl.from_pandas(column))
     except (TypeError, ValueError, OverflowError):  # Python objects of several types.

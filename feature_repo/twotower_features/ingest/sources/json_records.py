@@ -14,12 +14,15 @@ from twotower_features.ingest.sources.grid import Grid, numbered
 from twotower_features.ingest.sources.headers import count_named
 from twotower_features.ingest.sources.limits import LONGEST_DOCUMENT, check_columns
 from twotower_features.ingest.sources.text import lines_of, whole_lines
-from twotower_features.ingest.values.nested import column_of
+from twotower_features.ingest.values.nested import MOST_FIELDS, column_of
 
 _START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+_LINES = re.compile(r"(?i)\.(jsonl|ndjson)\b")
+_KEY = re.compile(r'"([^"]*)" ?:')
 _GAP = re.compile(r"[\s,]*")
 _RECORDS_AT_ONCE = 50_000
 _RECORDS_COMPARED = 100
+_SAMPLED = 1 << 18  # Characters.
 
 # Python writes NaN and Infinity, though JSON has neither.
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None, strict=False)
@@ -36,7 +39,9 @@ def json_grids(blocks: Iterator[str], name: str, wanted: Collection[str]) -> Ite
     line, _, more = first.lstrip().partition("\n")
     has_lines = False
     with suppress(ValueError):
-        has_lines = bool(more.strip()) and isinstance(_DECODER.decode(line), dict)
+        has_lines = bool(more.strip() or _LINES.search(name)) and isinstance(
+            _DECODER.decode(line), dict
+        )
     if has_lines:
         yield from _lines(whole_lines(chain([first], blocks), name), name)
         return
@@ -53,9 +58,11 @@ def _lines(blocks: Iterator[str], name: str) -> Iterator[Grid]:
         lines = pl.Series([block]).str.split("\n")[0].head(-1)
         numbers = number + lines.str.contains(r"\S").arg_true()
         if len(numbers):
-            try:
-                frame = pl.read_ndjson(block.encode(), infer_schema_length=None)
-            except pl.exceptions.PolarsError:  # NaN, a key of several types, or bad syntax.
+            frame = None
+            if len(set(_KEY.findall(block, 0, _SAMPLED))) <= MOST_FIELDS:  # Or keys may be data.
+                with suppress(pl.exceptions.PolarsError):  # NaN, mixed types, or bad syntax.
+                    frame = pl.read_ndjson(block.encode(), infer_schema_length=None)
+            if frame is None:
                 numbered_lines = enumerate(lines_of(block), number)
                 records = [_record(line, at, name) for at, line in numbered_lines if line.strip()]
                 frame = _frame(records, name)
@@ -104,6 +111,13 @@ def _records(values: list[Any], name: str, wanted: Collection[str]) -> list[Reco
         raise InputError(f"{name} should hold JSON objects, one for each row.")
     if len(values) > 1 or isinstance(values[0], list):
         return top
+    if top[0] and all(
+        isinstance(each, dict) and "".join(each).isdigit() for each in top[0].values()
+    ):
+        rows = dict.fromkeys(
+            chain.from_iterable(top[0].values())
+        )  # pandas writes column by column.
+        return [{key: cells.get(row) for key, cells in top[0].items()} for row in rows]
     lists = dict(_lists_in(top[0]))
     named = {
         key: count_named(Grid.of(_frame(records[:_RECORDS_COMPARED], name).lazy()).header, wanted)
@@ -113,6 +127,10 @@ def _records(values: list[Any], name: str, wanted: Collection[str]) -> list[Reco
     if not named or count_named(own, wanted) > max(named.values()):
         return top
     best = [key for key in named if named[key] == max(named.values())]
+    if count_named(own, wanted) == named[best[0]] > 0:
+        raise InputError(
+            f"{name} could be one row, or hold its rows in `{best[0]}`. Save the rows as a list."
+        )
     if len(best) > 1 and named[best[0]]:
         raise InputError(
             f"{name} has the same columns in the lists `{best[0]}` and `{best[1]}`. "

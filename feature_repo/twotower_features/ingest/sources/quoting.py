@@ -5,7 +5,7 @@ polars reads standard quoting. The few lines that have any other are rewritten h
 
 import csv
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from twotower_features.ingest.sources.grid import INSIDE_QUOTES, OPEN_QUOTE
 from twotower_features.ingest.sources.limits import LONGEST_CELL
@@ -22,7 +22,7 @@ class Record:
     cells: list[str]
     span: int = 1  # How many lines it takes.
     flaw: str | None = None
-    has_stray_quote: bool = False
+    doubt: str | None = None  # It completes a warning that starts with the file and the row.
     swallowed: dict[int, "Record"] = field(default_factory=dict)  # By offset from its first line.
 
 
@@ -48,7 +48,7 @@ class Dialect:
     def read(self, lines: list[str], at: int, *, is_last: bool) -> Record:
         """The record that starts at a line. Unless `is_last`, more lines may be asked for."""
         doubtful = None
-        for escape in (None, "\\"):  # Spark and MySQL write a quote inside a cell as \".
+        for escape in (None, "\\"):  # Spark and MySQL put \ before a quote or a line break.
             try:
                 record = read_record(lines, at, self.separator, escape)
             except UnfinishedError:
@@ -57,16 +57,24 @@ class Dialect:
                 raise
             if record:
                 record = self._with_swallowed(record, lines, at)
-                if not (record.swallowed or any(record.cells[self.width :])):
+                is_askew = len(record.cells) != self.width
+                may_be_escaped = is_askew and not escape and re.search(r'\\("|$)', lines[at])
+                if not (record.swallowed or may_be_escaped or any(record.cells[self.width :])):
                     return record
                 doubtful = doubtful or record
         # Writers of tab-separated text often quote nothing, and its cells do not hold tabs.
         if doubtful and (doubtful.span == 1 or (doubtful.swallowed and self.separator != "\t")):
             return doubtful
         cells = self._literally(lines[at])
-        if len(cells) == self.width:
-            return Record(cells, has_stray_quote=True)
+        if self._is_full(cells):
+            return Record(
+                cells, doubt="has a quote that does not enclose its cell. It is read as text"
+            )
         return Record(cells, flaw=OPEN_QUOTE)
+
+    def _is_full(self, cells: list[str]) -> bool:
+        """Writers of tab-separated text may leave out an empty last cell."""
+        return len(cells) in (self.width, max(self.width - (self.separator == "\t"), 2))
 
     def _literally(self, line: str) -> list[str]:
         """A line's cells, with any quote that does not enclose one as text."""
@@ -76,7 +84,10 @@ class Dialect:
         """The record, with those of its further lines that look like rows of their own."""
         if record.span == 1 or (self.width < 3 and self.separator != "\t"):
             return record
-        leading = record.cells[: next(at for at, cell in enumerate(record.cells) if "\n" in cell)]
+        spanning = next(at for at, cell in enumerate(record.cells) if "\n" in cell)
+        inside = sum(cell.count(self.separator) for cell in record.cells if "\n" in cell)
+        if inside < max(self.width - 2, 1):
+            return record
         gap = f"{self.separator} "
         is_padded = gap in lines[at].partition('"')[0]
         for offset in range(1, record.span):
@@ -84,8 +95,14 @@ class Dialect:
             cells = self._literally(line)
             is_spaced = 2 * line.count(gap) > line.count(self.separator)
             is_prose = is_spaced and not is_padded and self.separator != "\t"
-            if len(cells) == self.width and not is_prose and all(map(_alike, leading, cells)):
+            is_alike = all(map(_alike, record.cells[:spanning], cells))
+            if self._is_full(cells) and is_alike and not is_prose:
                 record.swallowed[offset] = Record(cells, flaw=INSIDE_QUOTES)
+        if not record.swallowed and inside >= (record.span - 1) * (self.width - 1):
+            doubt = (
+                f"has a quoted cell that spans {record.span:,} lines. Check that they are no rows"
+            )
+            return replace(record, doubt=doubt)
         return record
 
 
@@ -104,6 +121,6 @@ def read_record(lines: list[str], at: int, separator: str, escape: str | None) -
 
 
 def _alike(one: str, other: str) -> bool:
-    """Whether two cells could be of one column: both are numbers or dates, or neither is."""
-    is_numeric = (bool(re.fullmatch(r"[\d\WTZ]+", cell)) for cell in (one, other) if cell)
-    return len(set(is_numeric)) < 2
+    """Whether two cells could be of one column, which a number and a word could not."""
+    has_number = any(re.fullmatch(r"[\d\WTZ]*\d[\d\WTZ]*", cell) for cell in (one, other))
+    return not (has_number and any(re.fullmatch(r"\D+", cell) for cell in (one, other)))

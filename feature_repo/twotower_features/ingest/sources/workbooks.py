@@ -7,6 +7,7 @@ import fastexcel
 import polars as pl
 
 from twotower_core.errors import InputError, suggestion
+from twotower_core.normalization import EXACT_FLOATS
 from twotower_core.spec.tables import Source
 from twotower_features.ingest.sources.grid import ABOVE_HEADER, FLAWS, Grid
 from twotower_features.ingest.sources.headers import (
@@ -38,6 +39,14 @@ def workbook_grid(path: Path, name: str, source: Source, wanted: Collection[str]
     return best
 
 
+def _with_floats_shown(text: pl.Series) -> pl.Series:
+    """Long numbers in scientific notation if all are floats, which an id is then refused as."""
+    long = text.filter(text.str.contains("^[0-9]{16,30}$")).unique()
+    rounded = {each: f"{float(each):.16E}" for each in long if int(each) >= EXACT_FLOATS}
+    are_floats = rounded and all(int(each) == float(each) for each in rounded)
+    return text.replace(rounded) if are_floats else text
+
+
 def _sheet(
     book: fastexcel.ExcelReader, sheet: str, name: str, source: Source, wanted: Collection[str]
 ) -> Grid:
@@ -45,6 +54,7 @@ def _sheet(
     if cells.is_empty():
         return Grid([], pl.LazyFrame(), 1, form="workbook")
     cells.columns = [str(at) for at in range(cells.width)]
+    cells = pl.DataFrame(map(_with_floats_shown, cells))
     rows = [[(cell or "").strip() for cell in row] for row in cells.head(ROWS_SEARCHED).rows()]
     if source.header:
         check_given_header(source.header, rows, name)

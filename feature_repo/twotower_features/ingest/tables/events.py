@@ -102,7 +102,9 @@ def read_events(
     if events.group:
         table = table.add(group=table.coded(events.group, to_ids))
         question_groups(table, events.group, listing)
-    _question_users(table, events.user)
+    _question_placeholders(table, "user", events.user)
+    if not listing:
+        _question_placeholders(table, "item", events.item)
     order, repeats = _distinct_in_order(table)
     table.rejects.assert_accounted_for(table.key, used=len(order))
     table = replace(table, raw=table.raw.clear())  # It would double the peak of memory.
@@ -126,6 +128,7 @@ def read_events(
 def _with_dates(table: RawTable, date: str, time: str) -> RawTable:
     """Dates before times of day. A workbook gives each a meaningless other half."""
     day = table.text(date).str.replace(r"[ T]00:00:00(\.0+)?$", "")
+    day = day.str.replace("^([0-9]{4})([0-9]{2})([0-9]{2})$", "$1-$2-$3")
     clock = table.text(time).str.replace(r"^[0-9]{4}-[0-9-]{5} ", "")
     return replace(table, raw=table.raw.with_columns((day + " " + clock).alias(time)))
 
@@ -193,13 +196,13 @@ def _question_items(table: RawTable, column: str, listing: ItemTable | None) -> 
     refuse_unsplit_lists(table, column, ids)
 
 
-def _question_users(table: RawTable, column: str) -> None:
-    users = table.values["user"]
-    short = users.filter(users.str.len_bytes() <= _LONGEST_PLACEHOLDER)
-    if len(odd := short.filter(is_placeholder(short))) and (rows := table.is_in("user", odd)).any():
+def _question_placeholders(table: RawTable, name: str, column: str) -> None:
+    ids = table.values[name]
+    short = ids.filter(ids.str.len_bytes() <= _LONGEST_PLACEHOLDER)
+    if len(odd := short.filter(is_placeholder(short))) and (rows := table.is_in(name, odd)).any():
         table.rejects.warnings.append(
             f"{table.cite(rows)}: `{column}` is a word that often means no value, which is read as "
-            "an id. If it means no user, list it under `events.missing`. "
+            f"an id. If it means no {name}, list it under `events.missing`. "
             f"({rows.sum():,} of {len(table):,} rows)"
         )
 

@@ -12,7 +12,7 @@ from twotower_features.ingest.loader import Loader, require
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.sources.headers import squashed
 from twotower_features.ingest.tables.columns import named
-from twotower_features.ingest.values.cells import as_written, is_placeholder
+from twotower_features.ingest.values.cells import as_written, is_placeholder, to_labels
 
 _DAY = 24 * 60
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -111,19 +111,30 @@ def _shifts(table: RawTable, opens: str, closes: str) -> pl.DataFrame:
 
 
 def _minutes(table: RawTable, column: str) -> pl.Series:
-    text = table.labels(column).str.to_lowercase()
-    text = text.replace({"noon": "12:00", "midnight": "0:00"})
+    written = table.coded(column, to_labels)
+    text = written.values.str.to_lowercase().replace({"noon": "12:00", "midnight": "0:00"})
+    text = text.str.replace(":0$", ":00")
+    if (
+        (is_fraction := text.str.contains(r"\.(25|50|75)$")).sum()
+        == text.str.contains(r"\.[0-9]").sum()
+        > 0
+    ):
+        raise InputError(
+            f"{table.cite(is_fraction.gather(written.codes), column)}, which could be minutes or a "
+            "fraction of an hour. Write it with a colon."
+        )
     hour, minute = pl.col("hour").cast(pl.Int32), pl.col("minute").cast(pl.Int32).fill_null(0)
     afternoon = 12 * (pl.col("half") == "p").cast(pl.Int32)
     hour = pl.when(pl.col("half").is_null()).then(hour).when(hour <= 12).then(hour % 12 + afternoon)
     clock = text.str.extract_groups(_CLOCK).struct.unnest()
     minutes = clock.select(pl.when(hour <= 30).then(60 * hour + minute)).to_series()
-    if (unread := minutes.is_null() & ~is_placeholder(text) & (text != "closed")).any():
+    is_odd = minutes.is_null() & ~is_placeholder(text) & (text != "closed")
+    if (unread := is_odd.gather(written.codes)).any():
         raise InputError(
             f"{table.cite(unread, column)}, which is not a time of day. Write opening hours as "
             "08:30 or 8:30 pm, and a day off as `closed` or as empty cells."
         )
-    return minutes
+    return minutes.gather(written.codes)
 
 
 def _weekdays(table: RawTable, column: str, monday: int | None) -> pl.Series:

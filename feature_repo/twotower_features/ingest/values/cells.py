@@ -10,10 +10,14 @@ from twotower_core.normalization import PADDING
 from twotower_features.ingest.values.nested import as_text, holds_records
 
 _PLACEHOLDERS = ["na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-"]
-_YES = "true t yes y 1 on active open available enabled published live online instock visible"
+_YES = (
+    "true t yes y 1 on active open available enabled published live online instock visible "
+    "publish operational"
+)
 _NO = (
     "false f no n 0 off inactive closed unavailable disabled unpublished draft archived deleted "
-    "paused offline outofstock soldout hidden discontinued"
+    "paused offline outofstock soldout hidden discontinued private closedtemporarily "
+    "closedpermanently"
 )
 _FLAGS = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
 # The hexadecimal digits of well-formed UTF-8 that has no control characters but tabs and breaks.
@@ -45,6 +49,9 @@ def trimmed(column: pl.Series, missing: tuple[str, ...] = ()) -> pl.Series:
     if column.dtype == pl.String:
         column = column.str.strip_chars(PADDING)
         return without(column, column.is_in(["", *missing]) if missing else column == "")
+    if column.dtype in (pl.Datetime, pl.Date):  # DuckDB's infinity is the largest number.
+        ticks = column.to_physical()
+        return without(column, ticks.abs() == ticks.upper_bound()[0])
     if column.dtype.is_numeric() and missing:
         markers = pl.Series(missing).cast(pl.Float64, strict=False).drop_nulls()
         column = without(column, column.cast(pl.Float64).is_in(markers.to_list()))
@@ -148,6 +155,8 @@ def _plain(column: pl.Series) -> pl.Series:
         if holds_records(column.dtype):
             problem = "a record, where one value is needed. Name a field, as in `{column}.FIELD`"
         raise CellError(column.is_not_null(), problem)
+    if column.dtype == pl.Binary:
+        return from_bytes(column)
     return column if column.dtype.is_numeric() else as_written(column)
 
 

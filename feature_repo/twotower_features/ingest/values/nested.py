@@ -13,6 +13,8 @@ import pyarrow as pa
 from twotower_core.data.columns import by_distinct
 from twotower_core.data.written_lists import parse_written
 
+MOST_FIELDS = 200  # Records with more keys between them than this, and than any one has, stay text.
+
 _EXACT = {str: pl.String, bool: pl.Boolean, float: pl.Float64, bytes: pl.Binary}
 
 
@@ -80,7 +82,9 @@ def _fields(column: pl.Expr, dtype: pl.DataType) -> Iterator[tuple[str, pl.Expr]
 def _records(values: Sequence[dict[Any, Any] | None]) -> pl.Series:
     records = [each or {} for each in values]
     keys = dict.fromkeys(chain.from_iterable(records))
-    if not keys or len(keys) > max(1000, *map(len, records)):  # The keys are data, such as ids.
+    if not keys or len(keys) > max(
+        MOST_FIELDS, *map(len, records)
+    ):  # The keys are data, such as ids.
         return pl.Series([as_text(each or None) for each in values], dtype=pl.String)
     fields = {str(key): column_of([each.get(key) for each in records]) for key in keys}
     return pl.DataFrame(fields).to_struct()
