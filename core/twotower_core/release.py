@@ -24,7 +24,13 @@ from twotower_core.model.score import ItemVectors, Queries
 from twotower_core.model.towers import HistoryItems, Towers
 from twotower_core.model.vocabulary import ITEM_ID, Columns, Vocabulary
 from twotower_core.ragged import owners_of
-from twotower_core.release_manifest import Ablation, Manifest, reading_release, sha256_of
+from twotower_core.release_manifest import (
+    Ablation,
+    Manifest,
+    format_for,
+    reading_release,
+    sha256_of,
+)
 from twotower_core.runtime.files import atomic
 from twotower_core.spec.signature import Signature
 
@@ -122,6 +128,7 @@ class Release:
             return self
         users = np.arange(0, len(log.user_ids), len(log.user_ids) // _USERS_ALIGNED + 1)
         profiles = {name: column.gather(users) for name, column in market.profiles.items()}
+        profiles |= market.user_values(users, np.full(len(users), market.end))
 
         def anchors(release: Release) -> Floats:
             items = release.embed_items(catalogue, popularity)
@@ -142,6 +149,7 @@ class Release:
             rotation = torch.from_numpy(self.rotation)
             save_file({**self.towers.state_dict(), "rotation": rotation}, draft / _WEIGHTS)
             Manifest(
+                format=format_for(self.signature),
                 signature=self.signature,
                 inputs=self.inputs,
                 ablation=self.ablation,

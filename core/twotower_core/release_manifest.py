@@ -16,7 +16,8 @@ from twotower_core.errors import TwotowerError
 from twotower_core.spec.signature import Signature
 
 # Raise it with any change to what a release stores, a new key in the signature included.
-FORMAT = 2
+FORMAT = 3
+_FORMAT_WITHOUT_FEAST = 2  # Format 3 adds only that key, so other releases stay readable as 2.
 
 _FILE = "release.json"
 
@@ -32,7 +33,7 @@ class Ablation:
 
 
 class Manifest(BaseModel, frozen=True):
-    format: int = FORMAT  # The one that the release was written in.
+    format: int  # The one that the release was written in.
     signature: Signature
     inputs: TrainedInputs | None = None  # Format 1 did not record them.
     ablation: Ablation
@@ -61,6 +62,11 @@ class Manifest(BaseModel, frozen=True):
         for name, digest in self.sha256.items():
             if sha256_of(folder / name) != digest:
                 raise ValueError(f"{name} has changed since it was written")
+
+
+def format_for(signature: Signature) -> int:
+    """The format in which a release with this signature is written."""
+    return FORMAT if signature.feast_columns else _FORMAT_WITHOUT_FEAST
 
 
 @contextmanager

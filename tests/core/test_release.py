@@ -79,6 +79,13 @@ def test_a_vocabulary_of_format_1_keeps_its_rows_under_normalized_values(release
     assert encoded.tokens.tolist() == [2, 3, 0]
 
 
+def test_a_release_without_feast_features_is_written_in_format_2(release, tmp_path):
+    release.save(tmp_path / "release")
+    manifest = (tmp_path / "release/release.json").read_text()
+    assert json.loads(manifest)["format"] == 2
+    assert "feast" not in manifest
+
+
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "release.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(TwotowerError, match="Upgrade twotower"):

@@ -6,6 +6,7 @@ from twotower_core.errors import InputError
 from twotower_core.spec import Spec
 
 SMALLEST = "name: eats\nevents: {path: o.csv, user: u, item: i, time: t}\n"
+FEAST = '{repo: ../features, key: k, features: {"v:a": number}}'
 
 
 def load(tmp_path, text):
@@ -30,6 +31,10 @@ def test_the_smallest_spec_loads_and_round_trips(tmp_path):
         (SMALLEST + "timezone: America/NewYork", "Did you mean `America/New_York`?"),
         (SMALLEST.replace(", time: t", ""), "`events.time` is required. Events need times"),
         (SMALLEST.replace("eats", "../x"), "in `name`"),
+        (SMALLEST + "users: {id: u, feast: " + FEAST + "}", "`users.path` is required"),
+        (SMALLEST + "users: {path: '', id: u, feast: " + FEAST + "}", "`path` is required, unless"),
+        (SMALLEST + "users: {feast: {repo: f, key: k}}", "`users.feast.features` is required"),
+        (SMALLEST + "users: {feast: " + FEAST.replace("v:", "") + "}", "as `view:feature`"),
         ("name: [", "not valid YAML"),
         ("", "should hold keys"),
     ],
@@ -37,6 +42,26 @@ def test_the_smallest_spec_loads_and_round_trips(tmp_path):
 def test_a_bad_spec_names_its_fault(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, text)
+
+
+def test_a_signature_names_feast_features_and_not_their_repository(tmp_path):
+    plain = load(tmp_path, SMALLEST)
+    spec = load(tmp_path, SMALLEST + f"users: {{feast: {FEAST}}}")
+    assert Spec.model_validate_json(spec.model_dump_json()).users == spec.users
+    assert spec.signature.model_dump()["users"]["feast"] == {
+        "key": "k",
+        "features": {"v:a": "number"},
+    }
+    assert plain.under(spec.signature).signature == spec.signature
+    assert spec.under(plain.signature).signature == plain.signature
+    # Stored homes have folders named by this digest.
+    assert plain.signature.tables_key == "495bcc7d9cd8" != spec.signature.tables_key
+
+
+def test_feast_alone_is_no_table_for_a_release_that_reads_one(tmp_path):
+    profiles = load(tmp_path, SMALLEST + "users: {path: p, id: u, features: {plan: category}}")
+    with pytest.raises(InputError, match="reads the table `users`"):
+        load(tmp_path, SMALLEST + f"users: {{feast: {FEAST}}}").under(profiles.signature)
 
 
 def test_a_missing_spec_is_bad_input(tmp_path):

@@ -1,10 +1,11 @@
 """Everything that training reads, as a folder of arrays that each worker maps into memory.
 
 Sessions are cut by time into periods. All of a period's sessions see the popularity of the days
-before it began, so none sees the future, and the model learns to live with stale counts.
+before it began, so none sees the future, and the model learns to live with stale counts. They see
+items' Feast features as of that moment too, since a batch shares one vector for each item.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from pathlib import Path
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from twotower_core.arrays import Floats, Ints
 from twotower_core.data.catalogue import Catalogue
-from twotower_core.data.clock import EPOCH
+from twotower_core.data.clock import EPOCH, to_datetime
 from twotower_core.data.event_log import EventLog
 from twotower_core.data.market import Market
 from twotower_core.data.request_batch import Requests
@@ -30,7 +31,7 @@ from twotower_core.model.history_features import local_minute
 from twotower_core.model.popularity import HALF_LIVES_DAYS, Popularity
 from twotower_core.model.towers import Towers
 from twotower_core.model.vocabulary import ITEM_ID, USER_ID, Encoded, Vocabulary
-from twotower_core.release import Release, item_columns
+from twotower_core.release import Release
 from twotower_core.release_manifest import Ablation
 from twotower_core.runtime.files import atomic
 from twotower_core.spec.learning import Training
@@ -63,7 +64,8 @@ class Examples:
     catalogue: Catalogue
     log: EventLog
     sessions: Sessions
-    items: Encoded
+    items: Encoded  # One for each item, or with Feast features each of its distinct versions.
+    item_version: Ints | None  # With those, [periods, items]: each item's row among them.
     contexts: Encoded  # The distinct ones.
     context: Ints  # Each session's row among them.
     timeline: Timeline
@@ -76,6 +78,7 @@ class Examples:
 
         start = Release.load(folder / "start")
         items = pl.read_parquet(folder / "items.parquet", glob=False)
+        versions = folder / "item_version.npy"
         return cls(
             start=start,
             settings=Training.model_validate_json((folder / "training.json").read_bytes()),
@@ -83,10 +86,16 @@ class Examples:
             log=EventLog(user_ids=pl.Series(dtype=pl.String), **read("log")),
             sessions=Sessions(Requests(**read("requests"), columns={}), **read("sessions")),
             items=Encoded(**read("items")),
+            item_version=np.load(versions, mmap_mode="r") if versions.exists() else None,
             contexts=Encoded(**read("contexts")),
             context=np.load(folder / "context.npy", mmap_mode="r"),
             timeline=Timeline(**read("timeline")),
         )
+
+    def items_in(self, period: int, rows: Ints) -> Encoded:
+        """The features of some catalogue rows, as a period's sessions see them."""
+        versions = self.item_version
+        return self.items.take(rows if versions is None else versions[period].take(rows))
 
 
 def prepare(
@@ -113,7 +122,13 @@ def prepare(
     columns = dict(sessions.requests.columns)
     if not ablation.history:
         columns[USER_ID] = market.log.user_ids.gather(sessions.user)
-    seen = item_columns(catalogue) | {name: column[:before] for name, column in columns.items()}
+    times = _period_times(market, sessions.requests, split)
+    items, item_version = _item_versions(market, times[:-1].tolist())
+    early_items = (
+        items if item_version is None else items[np.unique(item_version[times[:-1] < split])]
+    )
+    seen = early_items.to_dict() | {name: column[:before] for name, column in columns.items()}
+    _require_feast_values(market, seen, split)
     earlier = warm_start.vocabulary if warm_start else None
     vocabulary = Vocabulary.fit(market.spec.signature, seen, sessions.user[:before], earlier)
     inputs = TrainedInputs.of(
@@ -122,7 +137,7 @@ def prepare(
     masked = replace(inputs.requests(sessions.requests), time=sessions.requests.time)
     sessions = replace(sessions, requests=masked)  # Sessions stay on their side of the split.
     contexts, context = _distinct(inputs.known(columns), len(sessions))
-    timeline = _timeline(market, sessions.requests, split, vocabulary, ablation)
+    timeline = _timeline(market, sessions.requests, times, split, vocabulary, ablation)
 
     with atomic(folder) as draft:
         draft.mkdir()
@@ -132,11 +147,13 @@ def prepare(
         (draft / "training.json").write_text(settings.model_dump_json())
         catalogue.items.write_parquet(draft / "items.parquet")
         np.save(draft / "context.npy", context)
+        if item_version is not None:
+            np.save(draft / "item_version.npy", item_version)
         parts = {
             "log": market.log,
             "sessions": sessions,
             "requests": sessions.requests,
-            "items": vocabulary.encode(item_columns(catalogue), len(catalogue)),
+            "items": vocabulary.encode(items.to_dict(), items.height),
             "contexts": vocabulary.encode(contexts, int(context.max()) + 1),
             "timeline": timeline,
         }
@@ -165,13 +182,45 @@ def _distinct(columns: Mapping[str, pl.Series], count: int) -> tuple[dict[str, p
     return frame[rows].to_dict(), position.astype(np.int32)
 
 
-def _timeline(
-    market: Market, requests: Requests, split: int, vocabulary: Vocabulary, ablation: Ablation
-) -> Timeline:
+def _item_versions(market: Market, times: Sequence[int]) -> tuple[pl.DataFrame, Ints | None]:
+    """The items' distinct rows at some times, and if they can vary, `[times, items]` positions."""
+    items, names = market.catalogue.items, list(market.spec.signature.items.feast_columns)
+    if not names:
+        return items, None
+    past = pl.concat(
+        market.catalogue_at(time).items.select(names).with_row_index("item") for time in times
+    )
+    versions, position = _distinct(past.to_dict(), past.height)
+    rows = items[versions["item"]].with_columns(versions[name] for name in names)
+    return rows, position.reshape(len(times), -1)
+
+
+def _require_feast_values(market: Market, seen: Mapping[str, pl.Series], split: int) -> None:
+    for name in market.spec.signature.feast_columns:
+        if not seen[name].count():
+            raise InputError(
+                f"The Feast feature `{name.partition('.')[2]}` has no value for any session before "
+                f"{to_datetime(split):%Y-%m-%d %H:%M} UTC, where the held-out window begins, so "
+                "the model cannot learn from it. Leave it out until it has more history."
+            )
+
+
+def _period_times(market: Market, requests: Requests, split: int) -> Ints:
+    """When each period begins, and the last ends."""
     before, count = requests.time.searchsorted(split), len(requests)
     earlier = requests.time[np.arange(PERIODS) * before // PERIODS]
     later = requests.time[before:][:: (count - before) // LATER_PERIODS + 1][1:]
-    times = np.concatenate([np.unique(earlier), [split], later, [max(market.end, split)]])
+    return np.concatenate([np.unique(earlier), [split], later, [max(market.end, split)]])
+
+
+def _timeline(
+    market: Market,
+    requests: Requests,
+    times: Ints,
+    split: int,
+    vocabulary: Vocabulary,
+    ablation: Ablation,
+) -> Timeline:
     starts = requests.time.searchsorted(times)
 
     random = np.random.default_rng(market.spec.training.seed)

@@ -16,6 +16,9 @@ HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 MINUTES_IN_WEEK = 7 * 24 * 60
 
+# A request for "now" also sees what is stamped this far ahead, since clients' clocks differ.
+CLOCK_SKEW = 5 * MINUTE
+
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EPOCH_MINUTE_OF_WEEK = 3 * 24 * 60  # 1970 began on a Thursday.
 _ZONE_GRID = 1000  # Places are rounded to a thousandth of a degree, about 100 m.

@@ -1,14 +1,16 @@
 """The user's tables after reading: clean, typed and under fixed column names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import polars as pl
 
 from twotower_core.data.feature_kinds import KINDS
+from twotower_core.data.feature_log import FeatureLog
 from twotower_core.runtime.files import atomic
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import KindName
@@ -49,6 +51,9 @@ ITEMS: dict[str, pl.DataType] = {
 
 USERS: dict[str, pl.DataType] = {"id": pl.String()}
 
+TABLES = ("events", "items", "users")
+_LOGS = ("item_logs", "user_logs")
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -57,11 +62,16 @@ class Dataset:
     Events are sorted by `EVENT_KEY` and unique on it, and every event's item is in `items`.
     Items and users are sorted by id and unique on it. `users` holds profiles only, so a user with
     events need not be in it.
+
+    Features from the company's Feast repository are there only for work that needs them. The logs
+    have their past, and `items` has their values of today, which training must not read.
     """
 
     events: pl.DataFrame
     items: pl.DataFrame
     users: pl.DataFrame
+    item_logs: tuple[FeatureLog, ...] = ()
+    user_logs: tuple[FeatureLog, ...] = ()
 
     @classmethod
     def of(
@@ -88,13 +98,18 @@ class Dataset:
     def save(self, folder: Path) -> None:
         with atomic(folder) as draft:
             draft.mkdir()
-            for table in fields(self):
-                getattr(self, table.name).write_parquet(draft / f"{table.name}.parquet")
+            for table in TABLES:
+                getattr(self, table).write_parquet(draft / f"{table}.parquet")
+            for logs in _LOGS:
+                for number, log in enumerate(getattr(self, logs)):
+                    log.write_parquet(draft / f"{logs}-{number:04}.parquet")
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        paths = (folder / f"{table.name}.parquet" for table in fields(cls))
-        return cls(*(pl.read_parquet(path, glob=False) for path in paths))
+        read = partial(pl.read_parquet, glob=False)
+        events, items, users = (read(folder / f"{table}.parquet") for table in TABLES)
+        logs = (tuple(map(read, sorted(folder.glob(f"{name}-*.parquet")))) for name in _LOGS)
+        return cls(events, items, users, *logs)
 
 
 def conform(

@@ -13,6 +13,7 @@ from twotower_core.normalization import normalize_label, normalize_text
 from twotower_core.spec.signature import KindName
 
 WORDS = "words"  # The section of the vocabulary that all text shares.
+TAG_SEPARATORS = "|;,"
 
 _WORD = r"\p{Han}|[\w&&\P{Han}]+"
 _STEM = 4  # A word's first letters are a token too, so that "pizzas" finds "pizza".
@@ -143,7 +144,7 @@ def _flattened(lists: pl.Series) -> tuple[Ints, pl.Series]:
 
 def _split(text: pl.Series) -> pl.Series:
     """Lists from text in brackets, or from text cut at the column's commonest separator."""
-    separator = max("|;,", key=lambda each: text.str.contains(each, literal=True).sum())
+    separator = max(TAG_SEPARATORS, key=lambda each: text.str.contains(each, literal=True).sum())
     inside = text.str.extract(r"(?s)^[\[{](.*)[\]}]$")
     listed = inside.str.extract_all(r""""[^"]*"|'[^']*'|[^,\s][^,]*""").list.eval(
         pl.element().str.strip_chars("\"'")

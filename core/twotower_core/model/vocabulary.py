@@ -66,7 +66,12 @@ class Vocabulary:
         if stray := sorted(signature.model.encoders.keys() - _kinds(signature).keys()):
             hint = suggestion(stray[0], _kinds(signature))
             raise InputError(f"`model.encoders` names `{stray[0]}`, which is no feature.{hint}")
-        public = {ITEM_ID, USER_ID, *signature.items.feature_columns}
+        public = {
+            ITEM_ID,
+            USER_ID,
+            *signature.items.feature_columns,
+            *signature.items.feast_columns,
+        }
         tokens: dict[str, list[pl.Series]] = {}
         values: dict[str, list[pl.Series]] = {}
         samples: dict[str, pl.Series] = {}
@@ -191,7 +196,8 @@ class Vocabulary:
 
 
 def _kinds(signature: Signature) -> dict[str, FeatureKind]:
-    features = {name: KINDS[kind] for name, kind in signature.feature_columns.items()}
+    columns = signature.feature_columns | signature.feast_columns
+    features = {name: KINDS[kind] for name, kind in columns.items()}
     return {ITEM_ID: CATEGORY, USER_ID: CATEGORY, "query": TEXT, **features}
 
 

@@ -11,7 +11,7 @@ from twotower_core.errors import InputError, suggestion
 from twotower_core.spec.learning import Model, Training
 from twotower_core.spec.operations import EvaluationSettings, Gate, Schedule, Serving
 from twotower_core.spec.signature import KindName, Signature
-from twotower_core.spec.tables import Events, Items, Users
+from twotower_core.spec.tables import Events, FeastSource, Items, Users
 from twotower_core.strict import StrictModel, sentence
 
 
@@ -65,13 +65,17 @@ class Spec(StrictModel):
     def under(self, signature: Signature) -> Self:
         """This spec with a release's signature in place of its own, to read the tables for it."""
         update: dict[str, Any] = {"timezone": signature.timezone, "model": signature.model}
-        for name in ("events", "items", "users"):
+        update["events"] = self.events.model_copy(update=dict(signature.events))
+        for name, section in (("items", Items), ("users", Users)):
             table, needed = getattr(self, name), dict(getattr(signature, name))
-            if table is None:
-                if any(needed.values()):
-                    raise InputError(f"It reads the table `{name}`, which the spec no longer has.")
-                continue
-            update[name] = table.model_copy(update=needed)
+            # It gets no `repo`: the spec's may have gone, or be that of other features.
+            feast = (inputs := needed.pop("feast")) and FeastSource(repo="", **dict(inputs))
+            if table and table.path:
+                update[name] = table.model_copy(update=needed | {"feast": feast})
+            elif any(needed.values()):
+                raise InputError(f"It reads the table `{name}`, which the spec no longer has.")
+            else:
+                update[name] = feast and section.model_validate({"feast": feast})
         return self.model_copy(update=update)
 
     @classmethod

@@ -1,10 +1,17 @@
 """The spec's description of the user's tables."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from twotower_core.spec.signature import EventInputs, Inputs, ItemInputs, UserInputs
+from twotower_core.spec.signature import (
+    EntityInputs,
+    EventInputs,
+    FeastInputs,
+    Inputs,
+    ItemInputs,
+    UserInputs,
+)
 from twotower_core.strict import StrictModel
 
 # A list, or its only entry.
@@ -116,7 +123,32 @@ class Groups(Source):
     """The column of group ids."""
 
 
-class Items(ItemInputs, Table):
+class FeastSource(FeastInputs):
+    repo: str
+    """The folder that holds the repository's `feature_store.yaml`."""
+
+
+class EntityTable(EntityInputs, Table):
+    """Items or users. With `feast` as its only key there is no table, and `path` is empty."""
+
+    feast: FeastSource | None = None
+    """Features from your own Feast repository."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _feast_alone(cls, data: Any) -> Any:
+        alone = isinstance(data, dict) and data.keys() == {"feast"}
+        return data | {"path": "", "id": ""} if alone else data
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        others = self.model_dump(exclude={"path", "feast"}, exclude_defaults=True)
+        if not self.path and (others != {"id": ""} or not self.feast):
+            raise ValueError("`path` is required, unless `feast` is the only key")
+        return self
+
+
+class Items(EntityTable, ItemInputs):
     id: str
     """The column of item ids."""
     radius_km: PositiveFloat | str | None = None
@@ -133,6 +165,6 @@ class Items(ItemInputs, Table):
     """The column of names to show in the report and the explorer."""
 
 
-class Users(UserInputs, Table):
+class Users(EntityTable, UserInputs):
     id: str
     """The column of user ids."""

@@ -117,8 +117,8 @@ def read_dataset(
 
 
 def _read(loader: Loader, spec: Spec, cutoff: datetime | None) -> tuple[Dataset, UnusedEvents]:
-    listing = read_items(loader, spec.items) if spec.items else None
-    users = read_users(loader, spec.users) if spec.users else None
+    listing = read_items(loader, spec.items) if spec.items and spec.items.path else None
+    users = read_users(loader, spec.users) if spec.users and spec.users.path else None
     events, unused = read_events(loader, spec.events, listing, cutoff)
     if users is not None and not users["id"].is_in(events["user"].implode()).any():
         loader.rejects.warnings.append(

@@ -4,9 +4,9 @@ from twotower_core.spec import Spec, tables
 
 
 def sections(spec: Spec) -> dict[str, tables.Table]:
-    """Those of `events`, `items` and `users` that the spec has."""
+    """Those of `events`, `items` and `users` for which the spec has a table."""
     named = {"events": spec.events, "items": spec.items, "users": spec.users}
-    return {key: section for key, section in named.items() if section}
+    return {key: section for key, section in named.items() if section and section.path}
 
 
 def keyed_joins(key: str, section: tables.Source) -> dict[str, tables.Join]:

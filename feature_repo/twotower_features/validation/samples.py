@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from twotower_core.data.dataset import Dataset
+from twotower_core.data.dataset import TABLES, Dataset
 
 _ROWS = 20_000
 _EVENTS_OF_A_USER = 20
@@ -11,7 +11,7 @@ _EVENTS_OF_A_USER = 20
 
 def sample_tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
     """A sample of each table, by name."""
-    return {name: sample(table) for name, table in vars(dataset).items()}
+    return {name: sample(getattr(dataset, name)) for name in TABLES}
 
 
 def sample(table: pl.DataFrame, rows: int = _ROWS) -> pl.DataFrame:

@@ -89,12 +89,12 @@ def recommender_of(
     alone: bool = True,
     own: Market | None = None,
 ) -> Recommender:
-    """A release as served, with the popularity of `split`; with `alone`, its similarity too.
+    """A release as served, with its items as at `split`; with `alone`, its similarity too.
 
     The release reads its inputs from its `own` market, if that is given. Reach is `market`'s.
     """
     catalogue, source = market.catalogue, own or market
-    items = release.embed_items(source.catalogue, Popularity.of(source, split))
+    items = release.embed_items(source.catalogue_at(split), Popularity.of(source, split))
     towers = np.ascontiguousarray(items.vectors[:, : items.tower])
 
     def recommend(sessions: Sessions) -> dict[str, Feeds]:
