@@ -1,0 +1,114 @@
+"""Adding the company's Feast features to the tables that were read."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import numpy as np
+import polars as pl
+
+from twotower_core.data.clock import CLOCK_SKEW, to_micros
+from twotower_core.data.feature_log import FeatureLog, values_as_of
+from twotower_core.errors import InputError
+from twotower_core.settings import Settings
+from twotower_core.spec import Spec
+from twotower_core.spec.signature import Signature
+from twotower_features.feast_inputs.outages import FeastDownError
+from twotower_features.feast_inputs.repos import repo_of
+from twotower_features.ingest.reader import IngestResult
+
+if TYPE_CHECKING:
+    from twotower_features.feast_inputs.client import FeastClient, OnlineValues
+
+_USERS_SAMPLED = 1000
+
+
+def with_feast_inputs(
+    export: IngestResult,
+    signature: Signature,
+    spec: Spec,
+    settings: Settings,
+    *,
+    past: bool,
+    present: bool,
+) -> IngestResult:
+    """An export with a signature's Feast features, for the users and items that it has.
+
+    Their `past` comes from the offline store, to train and evaluate. The items' `present` values
+    come from the online store, to make an index.
+    """
+    dataset, warnings = export.dataset, list(export.summary.warnings)
+    if not signature.feast_columns or not (past or present):
+        return export
+    from twotower_features.feast_inputs.client import FeastClient
+
+    if signature.users.feast and past:
+        client = FeastClient(repo_of(spec, settings, signature.users), signature.users)
+        users = dataset.events["user"].unique()
+        logs = _logs(client, users, dataset.events.select("time", id="user"))
+        dataset = replace(dataset, user_logs=logs)
+        if present:
+            recent = pl.concat(log["id"].tail(_USERS_SAMPLED) for log in logs).unique()
+            values = _present(client, recent)
+            warnings += _unmaterialized(client, values, "users") or _blank(values, "users")
+    if signature.items.feast:
+        client = FeastClient(repo_of(spec, settings, signature.items), signature.items)
+        if past:
+            logs = _logs(client, dataset.items["id"], dataset.events.select("time", id="item"))
+            dataset = replace(dataset, item_logs=logs)
+        if present:
+            values = _present(client, dataset.items["id"])
+            if problems := _unmaterialized(client, values, "items"):
+                raise FeastDownError(problems[0])
+            warnings += _blank(values, "items")
+            dataset = replace(dataset, items=dataset.items.with_columns(values.columns.values()))
+    summary = export.summary.model_copy(update={"warnings": warnings})
+    return replace(export, dataset=dataset, summary=summary)
+
+
+def _logs(client: "FeastClient", ids: pl.Series, events: pl.DataFrame) -> tuple[FeatureLog, ...]:
+    """Each view's log, or an `InputError` if a feature has a value for none of the events."""
+    time = events["time"].dt.epoch("us").to_numpy()
+    logs = []
+    for view in client.views:
+        log = client.offline(view, ids, int(time.min()), int(time.max()))
+        it = f"`{client.where}`: the view `{view.definition.name}`"
+        if log.is_empty():
+            raise InputError(
+                f"{it} has no row for any id in the tables, from the time of the events. Its "
+                f"`{view.key}` must hold the same ids, spelled alike, and its source must keep "
+                "past values."
+            )
+        known = values_as_of([log], events["id"], time)
+        for feature in view.features:
+            if not known[feature.column].count():
+                raise InputError(
+                    f"{it} had no value of `{feature.name}` at the time of any event. A value "
+                    "counts from after its timestamp and its `created_timestamp_column`, until the "
+                    "view's `ttl` ends. If a backfill holds only what was known at each timestamp, "
+                    "give it those times as its created times."
+                )
+        logs.append(log)
+    return tuple(logs)
+
+
+def _present(client: "FeastClient", ids: pl.Series) -> "OnlineValues":
+    now = np.full(len(ids), to_micros(datetime.now(UTC)))
+    return client.online(ids, now, now + CLOCK_SKEW)
+
+
+def _unmaterialized(client: "FeastClient", values: "OnlineValues", entities: str) -> list[str]:
+    return [
+        f"`{client.where}`: the online store has no row of the view `{view}` for the {entities} "
+        "in the tables. Run `feast materialize`, and check that its key holds their ids."
+        for view in values.empty_views
+    ]
+
+
+def _blank(values: "OnlineValues", entities: str) -> list[str]:
+    return [
+        f"The online values of `{name.partition('.')[2]}` are empty or past their `ttl`, so "
+        f"{entities} are served without them."
+        for name, column in values.columns.items()
+        if not column.count()
+    ]
