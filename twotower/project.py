@@ -44,9 +44,12 @@ class Project:
     def check(self) -> "DataSummary":
         """Read and validate the tables, changing nothing that is live."""
         from twotower_features.export import read_export, validate_export
+        from twotower_features.feast_inputs.datasets import with_feast_inputs
 
-        export = read_export(self.spec, self.settings, self.frames)
-        validate_export(self.spec, self.settings, export)
+        spec, settings = self.spec, self.settings
+        export = read_export(spec, settings, self.frames)
+        validate_export(spec, settings, export)
+        export = with_feast_inputs(export, spec.signature, spec, settings, past=True, present=True)
         return export.summary
 
     def run(
@@ -125,11 +128,15 @@ class Project:
         from twotower.pipeline.tables_by_signature import read_under
         from twotower_core.data.clock import to_micros
         from twotower_core.data.market import Market
+        from twotower_features.feast_inputs.datasets import with_feast_inputs
         from twotower_training.evaluation.splitting import held_out
 
         number = self._version(version)
         release = self.registry.load(number)
         export = read_under(release.signature, self.spec, self.settings, self.frames)
+        export = with_feast_inputs(
+            export, release.signature, self.spec, self.settings, past=True, present=False
+        )
         market = Market(self.spec.under(release.signature), export.dataset)
         if len(held_out(market, to_micros(release.trained_through))) < self.spec.gate.min_sessions:
             release = self.registry.load_scored(number)

@@ -11,7 +11,7 @@ from twotower_core.arrays import Floats, Ints
 from twotower_core.data.catalogue import NOT_LISTED, Catalogue
 from twotower_core.data.clock import DAY
 from twotower_core.data.dataset import TIME, conform
-from twotower_core.data.feature_kinds import KINDS
+from twotower_core.data.feature_kinds import KINDS, FeatureKind
 from twotower_core.data.history import History
 from twotower_core.errors import InputError, suggestion
 from twotower_core.model.score import ItemVectors
@@ -19,7 +19,7 @@ from twotower_core.release import Release
 from twotower_core.spec.signature import Signature
 from twotower_features.lookup.decoding import Decoder
 from twotower_features.lookup.users import UserFeatures
-from twotower_features.views import EVENT_TIME, USER_HISTORY, feature_name, user_profile
+from twotower_features.views import EVENT_TIME, USER_HISTORY, feature_name
 from twotower_serving.index.catalogue_files import read_catalogue
 from twotower_serving.retrieval.frame_encoding import (
     REQUEST_COLUMNS,
@@ -49,7 +49,7 @@ class Embedder:
         """A vector for each row of a frame or a dict of lists: items if it has `item_id`.
 
         Otherwise rows are queries, with any of the columns of a batch request and of Feast's
-        `user_history` and `user_profile`.
+        `user_history` and `user_profile`, and those of `users.feast` as `view__feature`.
         """
         frame, release = to_frame(rows), self.release
         _refuse_unknown(frame.columns, input_columns(release.signature))
@@ -68,8 +68,8 @@ class Embedder:
             anonymous = anonymous.rename({EVENT_TIME: "time"})
         requests, _ = encode_frame(anonymous, release.signature, self.catalogue)
         profile = {
-            column: column_of(frame, feature_name(column), KINDS[kind])
-            for column, kind in release.signature.users.feature_columns.items()
+            column: column_of(frame, name, kind)
+            for name, (column, kind) in _user_features(release.signature).items()
         }
         history = self._history(frame, requests.time)
         users = replace(UserFeatures.cold(frame.height), history=history, profile=profile)
@@ -117,8 +117,17 @@ def input_columns(signature: Signature) -> dict[str, pl.DataType]:
         **{name: kind.dtype for name, kind in REQUEST_COLUMNS.items()},
         **{name: KINDS[kind].dtype for name, kind in signature.events.features.items()},
         **USER_HISTORY.features,
-        **user_profile(signature).features,
+        **{name: kind.dtype for name, (_, kind) in _user_features(signature).items()},
     }
+
+
+def _user_features(signature: Signature) -> dict[str, tuple[str, FeatureKind]]:
+    """Each user feature's column and kind, by Feast's name: its full one for the company's own."""
+    users = signature.users
+    names = {column: feature_name(column) for column in users.feature_columns}
+    names |= {column: feature_name(column).replace(":", "__") for column in users.feast_columns}
+    kinds = users.feature_columns | users.feast_columns
+    return {name: (column, KINDS[kinds[column]]) for column, name in names.items()}
 
 
 def _refuse_unknown(columns: list[str], known: Collection[str]) -> None:

@@ -1,6 +1,6 @@
 """The champion's user and item vectors, as features for other models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -9,13 +9,14 @@ import polars as pl
 
 from twotower.pipeline.tables_by_signature import has_fresh_data
 from twotower_core.arrays import Floats
-from twotower_core.data.clock import to_micros
+from twotower_core.data.clock import CLOCK_SKEW, to_micros
 from twotower_core.runtime.locks import lock
 from twotower_core.runtime.progress import Progress, unwatched
 from twotower_features.lookup.users import UserStore
 from twotower_features.materialization import embeddings
 from twotower_features.materialization.materialize import newest_event
 from twotower_serving.registry.versions import CHAMPION, Registry
+from twotower_serving.retrieval.feast_features import batch_features
 
 if TYPE_CHECKING:
     from twotower_core.release import Release
@@ -52,16 +53,16 @@ def publish_champion(
         index = open_index(spec, settings, version, release)
         end = to_micros(newest_event(spec, settings) or release.trained_through) + 1
         users, items = store.ids(release.signature), release.exported(index.items.vectors)
+        ids = pl.Series(users, dtype=pl.String)
+        now = np.full(len(users), to_micros(datetime.now(UTC)))
+        feast = batch_features(spec, settings, release.signature, ids, now, now + CLOCK_SKEW)
         folder = embeddings.publish(
             spec,
             settings,
             release=version,
             known_at=datetime.now(UTC),
             users=pl.DataFrame(
-                {
-                    "id": pl.Series(users, dtype=pl.String),
-                    "vector": _user_vectors(index, store, users, end, progress),
-                }
+                {"id": ids, "vector": _user_vectors(index, store, users, feast, end, progress)}
             ),
             items=pl.DataFrame({"id": index.catalogue.ids, "vector": items}),
         )
@@ -69,7 +70,12 @@ def publish_champion(
 
 
 def _user_vectors(
-    index: "Index", store: UserStore, users: list[str], end: int, progress: Progress
+    index: "Index",
+    store: UserStore,
+    users: list[str],
+    feast: Mapping[str, pl.Series],
+    end: int,
+    progress: Progress,
 ) -> Floats:
     from twotower_core.runtime.threads import one_thread
 
@@ -80,7 +86,8 @@ def _user_vectors(
             progress(start, len(users), "embedding users")
             some = users[start : start + _USERS_AT_ONCE]
             found = store.read(some, np.full(len(some), end), catalogue, release.signature)
+            own = {name: column.slice(start, len(some)) for name, column in feast.items()}
             vectors[start : start + len(some)] = release.user_vectors(
-                catalogue, index.items, found.history, found.profile, end
+                catalogue, index.items, found.history, {**found.profile, **own}, end
             )
     return vectors

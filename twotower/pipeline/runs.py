@@ -1,5 +1,6 @@
 """A run: one pass through a pipeline, with a folder in which its steps leave their results."""
 
+import json
 import re
 import secrets
 from collections.abc import Mapping
@@ -106,7 +107,7 @@ class Run:
         folder = runs_folder(spec, settings) / _folder_name(pipeline, run_id)
         if not (folder / WORK).exists():
             raise TwotowerError(f"The files of run {run_id} are gone. Repeat it from `validate`.")
-        pinned = Spec.model_validate_json((folder / WORK / "spec.json").read_bytes())
+        pinned = Spec.parse(json.loads((folder / WORK / "spec.json").read_bytes()), spec.folder)
         return cls(pinned, settings, RunRecord.model_validate_json((folder / RECORD).read_bytes()))
 
     @property

@@ -32,10 +32,10 @@ class Erasures:
         self.database.add(ERASED, [_pseudonym(user)])
         self._delete(spellings(user))
 
-    def among(self, users: Iterable[str]) -> set[str]:
-        """Those of a few users who have been erased."""
+    def among(self, users: Iterable[str], *, home_only: bool = False) -> set[str]:
+        """Those of a few users who have been erased; with `home_only`, by the files alone."""
         owners = {_pseudonym(each): user for user in users for each in spellings(user)}
-        erased = self.database.among(ERASED, list(owners))
+        erased = set() if home_only else self.database.among(ERASED, list(owners))
         if self._folder.exists():
             erased |= {each for each in owners if (self._folder / each).exists()}
         return {owners[each] for each in erased}

@@ -104,6 +104,12 @@ class Journal:
         self.catch_up()
         return self._erasures.mask(users)
 
+    def is_erased(self, user: str, *, home_only: bool = False) -> bool:
+        """Whether one user has been erased; with `home_only`, without asking the database."""
+        if not home_only:
+            self.catch_up()
+        return bool(self._erasures.among([user], home_only=home_only))
+
     def erased_as_far_as_known(self, users: pl.Series) -> pl.Series:
         """`erased`, or while the database is down, whether the home has each user's erasure."""
         try:

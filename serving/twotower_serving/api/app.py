@@ -115,6 +115,7 @@ def _add_reads(
         """One response, as JSON. A thread pays only for work that waits or may be long."""
         retriever = reloader.retriever()
         arguments = (retriever, body)
+        in_thread |= retriever.feast is not None
         found = await run_in_threadpool(method, *arguments) if in_thread else method(*arguments)
         found["degraded"] += reloader.faults
         metrics.answered(found)
@@ -202,6 +203,7 @@ def _add_probes(router: APIRouter, reloader: ReleaseReloader, metrics: Metrics) 
         retriever = reloader.retriever()
         working: dict[Degradation, bool] = {
             "features": reloader.features.working,
+            "feast": not retriever.feast or retriever.feast.working,
             "milvus": retriever.search.working,
         }
         return {

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -14,7 +15,7 @@ from prometheus_client.registry import Collector
 from twotower_core.errors import TwotowerError
 from twotower_features.materialization.materialize import materialized_through, newest_event
 from twotower_serving.retrieval.reloader import ReleaseReloader
-from twotower_serving.retrieval.responses import Feed, Vectors
+from twotower_serving.retrieval.responses import Degradation, Feed, Vectors
 
 _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _AGES = {
@@ -48,7 +49,7 @@ class Metrics:
         self._cold = cache(counter("cold_answers", "Feeds without a history.", "release").labels)
         degraded = counter("degraded_answers", "Answers that had to do without.", "fault")
         self._degraded = cache(degraded.labels)
-        for fault in ("features", "milvus", "mlflow", "release"):
+        for fault in get_args(Degradation):
             self._degraded(fault)
 
     def timed(self, route: str, status: int, seconds: float) -> None:

@@ -1,9 +1,13 @@
 """Recommendations for a frame of requests."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 
 from twotower_core.arrays import Bools, Ints
+from twotower_core.data.clock import CLOCK_SKEW
 from twotower_core.errors import InputError
 from twotower_core.geo.cells import spatial_order
 from twotower_core.ragged import owners_of
@@ -12,7 +16,7 @@ from twotower_core.runtime.threads import one_thread
 from twotower_features.lookup.users import UserStore
 from twotower_serving.index.index import Index
 from twotower_serving.retrieval.frame_encoding import encode_frame, ids_of
-from twotower_serving.retrieval.query_embedding import CLOCK_SKEW, EmbeddedRequests
+from twotower_serving.retrieval.query_embedding import EmbeddedRequests
 
 _AT_ONCE = 1024
 
@@ -21,6 +25,7 @@ _AT_ONCE = 1024
 def recommend(
     index: Index,
     store: UserStore,
+    feast: Callable[[pl.Series, Ints, Ints], Mapping[str, pl.Series]],
     available: Bools,
     frame: pl.DataFrame,
     k: int,
@@ -30,6 +35,7 @@ def recommend(
 
     The frame has `user_id`, and may have `lat`, `lon`, `time`, `query`, `group`, `max_km` and the
     spec's context features. What is left out or null means what it does over HTTP.
+    `feast` gives the features of `users.feast`, from each request's user, time and limit on stamps.
     """
     if k < 1:
         raise InputError("`k` should be at least 1.")
@@ -39,6 +45,8 @@ def recommend(
     user_ids = ids_of(frame, "user_id")
     requests, timed = encode_frame(frame, signature, catalogue)
     until = requests.time + CLOCK_SKEW * ~timed.to_numpy()
+    columns = {**requests.columns, **feast(user_ids, requests.time, until)}
+    requests = replace(requests, columns=columns)
     order = spatial_order(requests.points)[0] if len(requests) else np.zeros(0, np.int64)
 
     def feeds_of(at: Ints) -> pl.DataFrame:

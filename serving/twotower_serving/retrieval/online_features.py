@@ -54,6 +54,15 @@ class OnlineFeatures:
         self._set_missing(found is None)
         return found
 
+    def is_erased(self, user_id: str) -> bool:
+        """Whether a user has been erased. While the store is down, the home's record decides."""
+        if self._worth_trying():
+            try:
+                return self.journal.is_erased(user_id)
+            except StoreDownError as error:
+                self._fail(error)
+        return self.journal.is_erased(user_id, home_only=True)
+
     def closed(self) -> frozenset[str]:
         """The items closed through the API, as last known. This is also what notices a recovery."""
         if self._worth_trying():

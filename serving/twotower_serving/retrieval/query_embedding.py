@@ -7,14 +7,10 @@ import numpy as np
 
 from twotower_core.arrays import Bools
 from twotower_core.data.catalogue import Catalogue
-from twotower_core.data.clock import MINUTE
 from twotower_core.data.request_batch import Requests
 from twotower_core.model.score import ItemVectors, Queries
 from twotower_core.release import Release
 from twotower_features.lookup.users import UserFeatures
-
-# A request for "now" also sees live events stamped this far ahead, since clients' clocks differ.
-CLOCK_SKEW = 5 * MINUTE
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict  # The one that pydantic can describe on
 from twotower_core.arrays import Floats
 
 # What an answer had to do without.
-Degradation = Literal["features", "milvus", "mlflow", "release"]
+Degradation = Literal["features", "feast", "milvus", "mlflow", "release"]
 
 
 class Parts(TypedDict):

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from twotower_core.arrays import Bools, Floats, Ints
-from twotower_core.data.clock import local_minutes, zones_at
+from twotower_core.data.clock import CLOCK_SKEW, local_minutes, zones_at
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.model.score import score, score_parts
 from twotower_core.ranking import inner_products, rank_by
@@ -20,9 +20,10 @@ from twotower_core.spec.operations import SearchMode
 from twotower_features.lookup.users import UserFeatures
 from twotower_serving.index.index import Index
 from twotower_serving.retrieval import batch
+from twotower_serving.retrieval.feast_features import FeastFeatures, batch_features
 from twotower_serving.retrieval.frame_encoding import to_frame
 from twotower_serving.retrieval.online_features import OnlineFeatures
-from twotower_serving.retrieval.query_embedding import CLOCK_SKEW, EmbeddedRequests
+from twotower_serving.retrieval.query_embedding import EmbeddedRequests
 from twotower_serving.retrieval.request_encoding import (
     encode_request,
     encode_time_and_place,
@@ -74,6 +75,9 @@ class Retriever:
         self._overlay: tuple[frozenset[str], Bools] = (frozenset(), index.catalogue.available)
         self._hold = index.hold()
         self.search = MilvusSearch(index) if search == "milvus" else MemorySearch(index)
+        self.feast = (
+            FeastFeatures(spec, settings, self.signature) if self.signature.users.feast else None
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +88,8 @@ class Retriever:
     def close(self) -> None:
         self.search.close()
         self._hold.close()
+        if self.feast:
+            self.feast.close()
 
     def recommend(self, request: RecommendRequest) -> Feed:
         """The best `k` items in reach, or all there are."""
@@ -91,7 +97,7 @@ class Retriever:
         prepared = self._prepare(request, request.user_id, request.only_new)
         embedded, excluded = prepared.embedded, self._excluded(request, prepared.users)
         if embedded.lost[0]:
-            if prepared.degraded:
+            if "features" in prepared.degraded:
                 raise TwotowerError("Users' places cannot be looked up now. Give `lat` and `lon`.")
             raise InputError(f"Give `lat` and `lon`: no place of `{request.user_id}` is known.")
         feeds, as_meant = self.search.find(
@@ -164,7 +170,9 @@ class Retriever:
         """See `batch.recommend`. It is always exact, in this process, and never degraded."""
         available = self._without(self.features.journal.closed())
         frame = to_frame(requests)
-        return batch.recommend(self.index, self.users, available, frame, k, only_new)
+        return batch.recommend(
+            self.index, self.users, self._feast_of_batch, available, frame, k, only_new
+        )
 
     def available(self) -> Bools:
         """For each catalogue row: it is available in the snapshot, and not closed since."""
@@ -192,8 +200,20 @@ class Retriever:
         until = requests.time if request.time else requests.time + CLOCK_SKEW
         found = self.features.user(user_id, until, index, seen, trial)
         users = UserFeatures.cold(1) if found is None else found
+        degraded: list[Degradation] = ["features"] if found is None else []
+        if self.feast and not self.features.is_erased(user_id):
+            values = self.feast.user(user_id, requests.time, until)
+            if values is None or values.too_new[0]:
+                degraded.append("feast")
+            if values:
+                users = replace(users, profile={**users.profile, **values.columns})
         embedded = EmbeddedRequests.of(index.release, index.catalogue, index.items, requests, users)
-        return _PreparedRequest(embedded, users, ["features"] if found is None else [])
+        return _PreparedRequest(embedded, users, degraded)
+
+    def _feast_of_batch(self, ids: pl.Series, time: Ints, until: Ints) -> dict[str, pl.Series]:
+        if self.feast:
+            ids = ids.set(self.features.journal.erased(ids), None)
+        return batch_features(self.spec, self.index.settings, self.signature, ids, time, until)
 
     def _excluded(self, request: RecommendRequest, users: UserFeatures) -> Ints:
         excluded = self._rows(request.exclude or ())

@@ -1,5 +1,7 @@
 """The gate: gather the evidence on a challenger, and give the verdict."""
 
+from datetime import UTC, datetime
+
 import numpy as np
 import polars as pl
 
@@ -70,12 +72,17 @@ def _agreement(run: Run, index: Index) -> GateCheck:
     requests = events.select("time", "lat", "lon", user_id="user").sample(
         _SAMPLE_REQUESTS, with_replacement=True, seed=0
     )
+    if feast := run.spec.signature.users.feast:
+        # Feast's online store has no past values. Whole weeks later, the same items are open.
+        weeks = (datetime.now(UTC) - pl.col("time")).dt.total_days() // 7 + 1
+        requests = requests.with_columns(time=pl.col("time") + pl.duration(weeks=weeks))
     with Retriever(run.spec, run.settings, index, "milvus") as retriever:
         exact = retriever.recommend_batch(requests, _SAMPLE_K)
         answers = [
             retriever.recommend(RecommendRequest(**request, k=_SAMPLE_K))
             for request in requests.iter_rows(named=True)
         ]
+        steady = not feast or exact.equals(retriever.recommend_batch(requests, _SAMPLE_K))
     if degraded := sorted({part for answer in answers for part in answer["degraded"]}):
         # An outage says nothing about the model, and unlike a refusal it is worth a retry.
         raise TwotowerError(f"The gate's sample requests found {' and '.join(degraded)} down.")
@@ -85,6 +92,8 @@ def _agreement(run: Run, index: Index) -> GateCheck:
     agree = [at for at, _ in served] == exact["request"].to_list() and np.allclose(
         [score for _, score in served], exact["score"], atol=_SCORE_TOLERANCE
     )
+    if not (agree or steady):
+        raise TwotowerError("Users' features changed during the gate's sample requests.")
     detail = f"{len(answers)} sample feeds {'match' if agree else 'differ from'} exact scoring."
     return GateCheck(name="serving", passed=agree, detail=detail)
 

@@ -4,9 +4,13 @@ from twotower.pipeline.runs import Run
 from twotower.pipeline.step_results import Validated
 from twotower.pipeline.tables_by_signature import read_under
 from twotower_core.data.market import Market
-from twotower_core.errors import InputError
+from twotower_core.errors import InputError, TwotowerError
 from twotower_core.spec import Spec
+from twotower_core.spec.signature import Signature
 from twotower_features.export import accept_export, read_export, set_aside_file, validate_export
+from twotower_features.feast_inputs.datasets import with_feast_inputs
+from twotower_features.feast_inputs.outages import FeastDownError
+from twotower_features.feast_inputs.repos import remember_repos
 from twotower_features.ingest.reader import IngestResult
 from twotower_features.validation.checks import Validation
 from twotower_serving.index.folders import is_served
@@ -18,6 +22,7 @@ def validate(run: Run) -> Validated:
     spec, settings, record = run.spec, run.settings, run.record
     export = read_export(spec, settings, run.frames, record.cutoff)
     validation = _validated(run, spec, export)
+    export = _with_feast_inputs(run, spec.signature, export)
     market = Market(spec, export.dataset)
     if record.pipeline == "retrain":
         default_split(market)  # Too little data stops the run before any feature changes.
@@ -27,13 +32,15 @@ def validate(run: Run) -> Validated:
         if signature.tables_key not in readings:
             try:
                 own = read_under(signature, spec, settings, run.frames, record.cutoff)
-                own_market = Market(spec.under(signature), own.dataset)
-                readings[signature.tables_key] = own_market, _validated(run, own_market.spec, own)
-            except InputError as error:
+                passed = _validated(run, own_spec := spec.under(signature), own)
+                dataset = _with_feast_inputs(run, signature, own).dataset
+                readings[signature.tables_key] = Market(own_spec, dataset), passed
+            except (InputError, FeastDownError) as error:
                 in_service = _is_in_service(run, version)
                 warnings.append(_without_data(run, version, error, in_service))
                 lapsed += [] if in_service else [version]
 
+    remember_repos(spec, settings)
     for reading, passed in reversed(readings.values()):
         run.keep(reading)
         if not record.cutoff:
@@ -50,24 +57,32 @@ def _validated(run: Run, spec: Spec, export: IngestResult) -> Validation:
     )
 
 
+def _with_feast_inputs(run: Run, signature: Signature, export: IngestResult) -> IngestResult:
+    """The export with the company's features that the run needs. An hourly run needs none."""
+    pipeline = run.record.pipeline
+    past, present = pipeline == "retrain", pipeline != "features"
+    return with_feast_inputs(export, signature, run.spec, run.settings, past=past, present=present)
+
+
 def _is_in_service(run: Run, version: str) -> bool:
     return version == run.registry.resolve(CHAMPION) or is_served(run.spec, run.settings, version)
 
 
-def _without_data(run: Run, version: str, cause: InputError, in_service: bool) -> str:
+def _without_data(run: Run, version: str, cause: TwotowerError, in_service: bool) -> str:
     """The warning about a release that gets no new data, or the error if the run must stop.
 
     A run that may lead to its replacement goes on, and leaves its features as they are.
     """
     record = run.record
+    stop = InputError if isinstance(cause, InputError) else TwotowerError  # An outage is retried.
     problem = f"The tables cannot be read as version {version} was trained to read them. {cause}"
     if version == record.prepares:
-        raise InputError(f"{problem}\nIt cannot be served until they can.")
+        raise stop(f"{problem}\nIt cannot be served until they can.")
     if not in_service:
         return f"{problem} It cannot be served until they can."
     if record.pipeline == "retrain" or record.prepares:
         return f"{problem} It goes on serving with the features that it has."
-    raise InputError(
+    raise stop(
         f"{problem}\nIt is being served, so nothing was changed. Put back what it reads, or "
         "train a model under the new spec with `twotower run` and promote that."
     )
