@@ -15,7 +15,8 @@ from twotower_core.data.trained_inputs import TrainedInputs
 from twotower_core.errors import TwotowerError
 from twotower_core.spec.signature import Signature
 
-# Raise it with any change to what a release stores, a new key in the signature included.
+# Raise it with any change to what a release stores, a new key in the signature included, and have
+# `format_for` give it for each release that the change touches.
 FORMAT = 3
 _FORMAT_WITHOUT_FEAST = 2  # Format 3 adds only that key, so other releases stay readable as 2.
 
