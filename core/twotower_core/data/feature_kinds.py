@@ -14,6 +14,7 @@ from twotower_core.normalization import normalize_label, normalize_text
 from twotower_core.spec.signature import KindName
 
 WORDS = "words"  # The section of the vocabulary that all text shares.
+TAG_SEPARATORS = "|;,"
 
 _WORD = r"\p{Han}|[\w&&\P{Han}]+"
 _STEM = 4  # A word's first letters are a token too, so that "pizzas" finds "pizza".
@@ -144,7 +145,7 @@ def _flattened(lists: pl.Series) -> tuple[Ints, pl.Series]:
 
 def _split(text: pl.Series) -> pl.Series:
     """Lists from text in brackets, or from text cut at the column's commonest separator."""
-    separator = max("|;,", key=lambda each: text.str.contains(each, literal=True).sum())
+    separator = max(TAG_SEPARATORS, key=lambda each: text.str.contains(each, literal=True).sum())
     lists, is_bracketed = text.str.split(separator), text.str.contains(BRACKETED)
     if text.str.contains(escaped := f"\\{separator}", literal=True).any():  # As WooCommerce has it.
         parts = text.str.extract_all(rf"(?:\\[{separator}]|[^{separator}])+")
