@@ -99,7 +99,7 @@ class Dataset:
         with atomic(folder) as draft:
             draft.mkdir()
             for table in TABLES:
-                getattr(self, table).write_parquet(draft / f"{table}.parquet")
+                getattr(self, table).write_parquet(draft / f"{table}.parquet", compression="lz4")
             for logs in _LOGS:
                 for number, log in enumerate(getattr(self, logs)):
                     log.write_parquet(draft / f"{logs}-{number:04}.parquet")

@@ -94,7 +94,8 @@ def history_rows(market: Market, expired: pl.DataFrame) -> Rows:
         owner = owners_of(offsets_of(counts[users]))
         pairs = owner * items + log.item[ranges(log.offsets[users], counts[users])]
         earlier_pairs = owners_of(offsets_of(expired_counts[users])) * items + earlier_item
-        seen = np.unique(np.append(pairs, earlier_pairs))
+        seen = np.sort(np.append(pairs, earlier_pairs))  # `np.unique` hashes, and takes longer.
+        seen = seen[np.diff(seen, prepend=-1) > 0]
         seen_counts = np.bincount(seen // items, minlength=len(users))
 
         features = {

@@ -31,6 +31,7 @@ _USED_BY: dict[str, tuple[str, set[Form]]] = {
     "header": ("delimited text or a workbook", {"text", "workbook"}),
 }
 _NAMES_SHOWN = 10
+_FILES_SAMPLED = 20
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,17 @@ class BatchReader:
         forms, sampled, continues = set(), set(), None
         may_continue = everything or (isinstance(source, Events | Items) and not source.fill_down)
         for name, partitions, grid in self._grids(key, source, wanted, everything):
-            if not grid.header:
+            is_empty = isinstance(grid.rows, pl.Series) and grid.rows.is_empty()
+            if not grid.header or (is_empty and grid.form in forms):
                 continue
             check_columns(len(grid.header), name)
             forms.add(grid.form)
             header = [*grid.header, *(each for each in partitions if each not in grid.header)]
             names = list(filter(None, header) if everything else wanted)
             with format_errors(name):
-                if may_continue and not continues and name not in sampled:
+                if may_continue and name not in sampled:
                     continues = continued_by(grid)
+                    may_continue = not continues and len(sampled) < _FILES_SAMPLED - 1
                 extra = [continues] if continues else []
                 rows = select(
                     grid, name, [*names, *extra], source.missing, partitions, self.categories

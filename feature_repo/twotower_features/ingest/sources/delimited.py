@@ -14,12 +14,14 @@ from twotower_features.ingest.sources.grid import ABOVE_HEADER, FLAWS, Grid
 from twotower_features.ingest.sources.headers import (
     ROWS_SEARCHED,
     check_given_header,
+    count_named,
     header_position,
     looks_like_data,
 )
 from twotower_features.ingest.sources.limits import MOST_COLUMNS, check_columns
 from twotower_features.ingest.sources.quoting import Dialect, Record, UnfinishedError, read_record
 from twotower_features.ingest.sources.text import lines_of
+from twotower_features.ingest.values.cells import without
 
 _SEPARATORS = ",;\t|\x01"
 _HEADER_LINES = 8  # A spreadsheet's column names may hold line breaks.
@@ -61,7 +63,9 @@ def delimited_grids(
         header, position, skipped = list(given_header), -1, 0
         check_given_header(header, [record.cells for _, record in records], name)
     else:
-        records = [_widest(lines, at, name) for at in starts]
+        records = [_widest(lines, 0, name)]
+        if count_named(records[0][1].cells, wanted) < len(wanted):
+            records += [_widest(lines, at, name) for at in starts[1:]]
         position = header_position([record.cells for _, record in records], wanted)
         separator, widest = records[position]
         header, skipped = widest.cells, position + widest.span
@@ -112,6 +116,9 @@ def _standardized(text: str, dialect: Dialect, number: int, is_last: bool) -> _R
     lines = block.str.split("\n")[0].head(-1)
     is_blank = lines.str.contains(f"^{dialect.blank_line}$").to_numpy()
     is_odd = ~lines.str.contains(f"^{dialect.standard_line}$") | lines.str.ends_with("\\")
+    if '\\"' in text:
+        mended = dialect.unescaped(without(lines, ~is_odd))
+        lines, is_odd = mended.fill_null(lines), is_odd & mended.is_null()
     odd = is_odd.arg_true().to_list()
     listed = lines_of(text) if odd else []
     records: dict[int, Record] = {}

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from statistics import median_high
 
 from twotower_core.errors import InputError
@@ -10,6 +11,7 @@ from twotower_core.errors import InputError
 ROWS_SEARCHED = 50
 
 
+@lru_cache(maxsize=1 << 12)
 def squashed(name: str) -> str:
     """What `Customer ID`, `customerId` and `customer_id` have in common."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())

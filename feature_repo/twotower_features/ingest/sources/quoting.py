@@ -7,8 +7,13 @@ import csv
 import re
 from dataclasses import dataclass, field, replace
 
+import polars as pl
+
 from twotower_features.ingest.sources.grid import INSIDE_QUOTES, OPEN_QUOTE
 from twotower_features.ingest.sources.limits import LONGEST_CELL
+from twotower_features.ingest.values.cells import without
+
+_WIDEST_PATTERN = 200  # Columns. Wider rows are mended one at a time.
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_CELL))
 
@@ -34,9 +39,20 @@ class Dialect:
     @property
     def standard_line(self) -> str:
         """A pattern for a line whose quotes, if any, each enclose a whole cell."""
+        return self._line("*")
+
+    def unescaped(self, lines: pl.Series) -> pl.Series:
+        """In standard quoting, the lines that are whole rows with `\\"` for a quote; else null."""
+        mended = lines.str.replace_many(["\\\\", '\\"'], ["\\", '""'])
+        if self.width > _WIDEST_PATTERN:
+            return mended.clear(len(lines))
+        is_row = mended.str.contains(f"^{self._line(f'{{{self.width - 1}}}')}$")
+        return without(mended, ~(is_row & lines.str.contains('\\"', literal=True)))
+
+    def _line(self, repeats: str) -> str:
         separator = f"\\x{ord(self.separator):02x}"
         cell = f'(?:"(?:[^"\\n]|"")*"|[^"\\n{separator}]*)'
-        return f"{cell}(?:{separator}{cell})*"
+        return f"{cell}(?:{separator}{cell}){repeats}"
 
     @property
     def blank_line(self) -> str:
