@@ -17,6 +17,7 @@ from twotower_features.ingest.personal import PersonalColumns
 from twotower_features.ingest.rejects import FILE, ROW, Rejects, SetAside
 from twotower_features.ingest.values import cells
 from twotower_features.ingest.values.codes import Coded
+from twotower_features.ingest.values.side_by_side import side_by_side
 from twotower_features.ingest.values.times import to_times
 
 _LONGEST_SHOWN = 60
@@ -148,14 +149,15 @@ class RawTable:
         clean = pl.DataFrame([*self.clean, *named])
         return replace(self, clean=clean, values={**self.values, **values})
 
-    def decoded(self, clean: pl.DataFrame) -> pl.DataFrame:
-        """Some rows and columns of `clean`, with values in place of codes."""
-        return pl.DataFrame(
-            self.values[each.name].gather(each).alias(each.name)
-            if each.name in self.values
-            else each
-            for each in clean
-        )
+    def decoded(self, rows: pl.Series | None = None, *names: str) -> pl.DataFrame:
+        """`clean`, or its rows at some positions and some columns, with values in place of codes."""
+
+        def column(name: str) -> pl.Series:
+            cells = self.clean[name] if rows is None else self.clean[name].rechunk().gather(rows)
+            return self.values[name].gather(cells).alias(name) if name in self.values else cells
+
+        count = self.clean.height if rows is None else len(rows)
+        return pl.DataFrame(side_by_side(column, names or self.clean.columns, count))
 
     def is_in(self, name: str, values: pl.Series) -> pl.Series:
         """Whether each row's value of a coded column is among some."""

@@ -10,6 +10,7 @@ from twotower_features.ingest.sources.headers import find_column, squashed
 from twotower_features.ingest.sources.limits import LONGEST_CELL
 from twotower_features.ingest.values.cells import as_written, trimmed, trimmed_categories
 from twotower_features.ingest.values.nested import fields_of, parsed
+from twotower_features.ingest.values.side_by_side import side_by_side
 
 # Columns of our own. No header has these names.
 ROW = "\0row"  # The number that a spreadsheet or an editor shows for the row.
@@ -47,9 +48,10 @@ def select(
         f"{name} has {len(rows)} rows here, and {read.height} were read"
     )
 
-    for at, column in enumerate(read.columns):  # One at a time, to hold no second copy of all.
-        trim = trimmed_categories if column in few else trimmed
-        read.replace_column(at, trim(read[column], missing))
+    def trim(cells: pl.Series) -> pl.Series:
+        return (trimmed_categories if cells.name in few else trimmed)(cells, missing)
+
+    read = pl.DataFrame(side_by_side(trim, read, read.height))
     columns = {column: _field(read[at], path) for column, (at, path) in places.items()}
     from_path = {squashed(key): value for key, value in partitions.items()}
     for column in wanted:

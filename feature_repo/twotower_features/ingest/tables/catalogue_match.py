@@ -19,8 +19,8 @@ def in_catalogue(
         ids = listing.items["id"]
         table = table.add(listed=table.is_in("item", ids))
     if not listing or table.clean["listed"].all():
-        none = table.decoded(event_keys(table).clear())
-        return table.settle(), none.with_columns(left_out=False).clear()
+        keys = table.decoded(pl.Series(dtype=pl.UInt32), *key_columns(table))
+        return table.settle(), keys.with_columns(left_out=False).clear()
     table = table.add(left_out=table.is_in("item", listing.left_out) & ~table.clean["listed"])
 
     reason = "with an item that is not in the catalogue"
@@ -38,11 +38,8 @@ def in_catalogue(
     table = table.settle()
 
     gone = table.decoded(
-        event_keys(table)
-        .with_columns(table.clean["left_out"])
-        .filter(~table.clean["listed"])
-        .unique()
-    )
+        (~table.clean["listed"]).arg_true(), *key_columns(table), "left_out"
+    ).unique()
     table = table.skip(table.clean["left_out"], "with an item left out by `items.where`")
     if (delisted := ~table.clean["listed"]).any():
         table.rejects.warnings.append(
@@ -70,9 +67,9 @@ def _loosely(ids: pl.Series) -> pl.Series:
     return ids.str.to_lowercase().str.strip_chars_start("0").str.strip_suffix(".0")
 
 
-def event_keys(table: RawTable) -> pl.DataFrame:
+def key_columns(table: RawTable) -> list[str]:
     """The columns of `EVENT_KEY` that the table has."""
-    return pl.DataFrame([table.clean[name] for name in EVENT_KEY if name in table.clean])
+    return [name for name in EVENT_KEY if name in table.clean]
 
 
 def question_groups(table: RawTable, column: str, listing: ItemTable | None) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -17,8 +18,8 @@ from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.rejects import IdTest
 from twotower_features.ingest.sources.headers import squashed
 from twotower_features.ingest.tables.catalogue_match import (
-    event_keys,
     in_catalogue,
+    key_columns,
     question_groups,
 )
 from twotower_features.ingest.tables.columns import named, read_features, tag_columns, warn_of_empty
@@ -26,6 +27,7 @@ from twotower_features.ingest.tables.items_and_users import ItemTable
 from twotower_features.ingest.tables.places import read_places
 from twotower_features.ingest.values.cells import is_placeholder, to_ids, to_labels, to_text
 from twotower_features.ingest.values.ordering import stable_order
+from twotower_features.ingest.values.side_by_side import side_by_side
 
 _EARLIEST = datetime(1980, 1, 1, tzinfo=UTC)  # Earlier times are what systems write for "unknown".
 _CLOCK_ERROR = timedelta(days=1)
@@ -59,13 +61,7 @@ def read_events(
 
     Without a catalogue, the items are those of the events.
     """
-    parts = ("user", "item", "time", "date", "location", "session", "value", "kind", "query")
-    columns = named("events", events, *parts, "group", "features")
-    others = named("events", events, *parts[:-2], "group")
-    few = [name for name, kind in events.features.items() if kind == "category"]
-    few = [name for name in [*few, *named("events", events, *parts[-2:])] if name not in others]
-    table = assemble(loader, "events", events, columns, lists=tag_columns(events), categories=few)
-
+    table = _assembled(loader, events)
     if events.date:
         table = _with_dates(table, events.date, events.time)
     table = _with_times(table, events.time, cutoff)
@@ -80,7 +76,9 @@ def read_events(
         )
         other_kinds.append(unweighted.clean.select(_WHO_WHAT_WHEN).drop_nulls())
         table = table.skip(table.clean["kind"].is_null(), "with a kind that has no weight")
-    table = table.add(user=table.coded(events.user, to_ids), item=table.coded(events.item, to_ids))
+    ids = partial(table.coded, read=to_ids)
+    users, items = side_by_side(ids, [events.user, events.item], len(table))
+    table = table.add(user=users, item=items)
     advice = f"To leave out guests, set `events.where` to '\"{events.user}\" IS NOT NULL'."
     table = table.reject(table.clean["user"].is_null(), "with no user", advice=advice)
     table = table.reject(table.clean["item"].is_null(), "with no item")
@@ -88,6 +86,33 @@ def read_events(
     table, gone = in_catalogue(table, events.item, listing)
     warn_of_empty(table)
 
+    table = _with_details(table, events, listing)
+    _question_placeholders(table, "user", events.user)
+    if not listing:
+        _question_placeholders(table, "item", events.item)
+    order, repeats = _distinct_in_order(table)
+    table.rejects.assert_accounted_for(table.key, used=len(order))
+    table = replace(table, raw=table.raw.clear())  # It would double the peak of memory.
+    unused = UnusedEvents(
+        delisted=gone.filter(~pl.col("left_out")).select(_WHO_WHAT_WHEN),
+        left_out=gone.filter("left_out").select(_WHO_WHAT_WHEN),
+        other_kinds=pl.concat([*other_kinds, table.decoded(repeats, *_WHO_WHAT_WHEN)]),
+    )
+    return table.decoded(order), listing.items if listing else _items_in(table), unused
+
+
+def _assembled(loader: Loader, events: Events) -> RawTable:
+    keys = ("user", "item", "time", "date", "location", "session", "value", "group")
+    varied, few = named("events", events, *keys), named("events", events, "kind", "query")
+    categories = {*few, *(name for name, kind in events.features.items() if kind == "category")}
+    columns = varied | few | named("events", events, "features")
+    lists = tag_columns(events)
+    return assemble(
+        loader, "events", events, columns, lists=lists, categories=categories - {*varied}
+    )
+
+
+def _with_details(table: RawTable, events: Events, listing: ItemTable | None) -> RawTable:
     table = table.add(**read_features(table, events))
     if events.location:
         table = table.add(**read_places(table, events.location))
@@ -102,27 +127,12 @@ def read_events(
     if events.group:
         table = table.add(group=table.coded(events.group, to_ids))
         question_groups(table, events.group, listing)
-    _question_placeholders(table, "user", events.user)
-    if not listing:
-        _question_placeholders(table, "item", events.item)
-    order, repeats = _distinct_in_order(table)
-    table.rejects.assert_accounted_for(table.key, used=len(order))
-    table = replace(table, raw=table.raw.clear())  # It would double the peak of memory.
-    keys = pl.DataFrame(table.clean[name] for name in _WHO_WHAT_WHEN)
-    repeated, clean = table.decoded(keys[repeats]), table.clean.rechunk()[order]
-    table = replace(table, clean=clean)
-    items = table.values["item"].filter(
-        np.bincount(clean["item"], minlength=len(table.values["item"])) > 0
-    )
-    return (
-        table.decoded(clean),
-        listing.items if listing else pl.DataFrame({"id": items}),
-        UnusedEvents(
-            delisted=gone.filter(~pl.col("left_out")).select(_WHO_WHAT_WHEN),
-            left_out=gone.filter("left_out").select(_WHO_WHAT_WHEN),
-            other_kinds=pl.concat([*other_kinds, repeated]),
-        ),
-    )
+    return table
+
+
+def _items_in(table: RawTable) -> pl.DataFrame:
+    ids = table.values["item"]
+    return ids.filter(np.bincount(table.clean["item"], minlength=len(ids)) > 0).to_frame("id")
 
 
 def _with_dates(table: RawTable, date: str, time: str) -> RawTable:
@@ -209,7 +219,9 @@ def _question_placeholders(table: RawTable, name: str, column: str) -> None:
 
 def _distinct_in_order(table: RawTable) -> tuple[pl.Series, pl.Series]:
     """The position of the first row with each key, in order, and those of the other rows."""
-    order, is_repeat = stable_order([key.to_physical().to_numpy() for key in event_keys(table)])
+    order, is_repeat = stable_order(
+        [table.clean[name].to_physical().to_numpy() for name in key_columns(table)]
+    )
     positions = pl.Series(order.astype("uint32"))
     repeats = positions.filter(is_repeat)
     if len(repeats):

@@ -26,8 +26,7 @@ def read_users(loader: Loader, users: Users) -> pl.DataFrame:
     columns = named("users", users, "id", "features")
     table = assemble(loader, "users", users, columns, lists=tag_columns(users))
     table = _one_row_each(table, users.id)
-    table = table.add(**read_features(table, users))
-    return table.decoded(table.clean)
+    return table.add(**read_features(table, users)).decoded()
 
 
 def read_items(loader: Loader, items: Items) -> ItemTable:
@@ -71,8 +70,7 @@ def _attributes(table: RawTable, items: Items) -> pl.DataFrame:
         columns["listed_from"] = table.times(items.listed.since)
     if items.listed and items.listed.until:
         columns["listed_until"] = table.times(items.listed.until)
-    table = table.add(**columns)
-    return table.decoded(table.clean)
+    return table.add(**columns).decoded()
 
 
 def _one_row_each(table: RawTable, column: str, *may_differ: str) -> RawTable:
