@@ -150,7 +150,7 @@ class RawTable:
         return replace(self, clean=clean, values={**self.values, **values})
 
     def decoded(self, rows: pl.Series | None = None, *names: str) -> pl.DataFrame:
-        """`clean`, or its rows at some positions and some columns, with values in place of codes."""
+        """`clean`, or some of its rows and columns, with values in place of codes."""
 
         def column(name: str) -> pl.Series:
             cells = self.clean[name] if rows is None else self.clean[name].rechunk().gather(rows)

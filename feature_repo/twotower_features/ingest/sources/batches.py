@@ -57,7 +57,8 @@ class BatchReader:
 
         `key` is where the spec describes the source, and is empty if no spec does.
         """
-        forms, sampled, continues = set(), set(), None
+        sampled: set[str] = set()
+        forms, continues = set(), None
         may_continue = everything or (isinstance(source, Events | Items) and not source.fill_down)
         for name, partitions, grid in self._grids(key, source, wanted, everything):
             is_empty = isinstance(grid.rows, pl.Series) and grid.rows.is_empty()
