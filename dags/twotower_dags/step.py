@@ -1,11 +1,12 @@
 """The Airflow operator for one step of a pipeline."""
 
+import signal
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from airflow.sdk import BaseOperator, BaseOperatorLink, Context
-from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTerminated
+from airflow.sdk.exceptions import AirflowFailException
 
 from twotower.pipeline.pipelines import Step
 from twotower_core.errors import InputError, RefusedError, redacted_exceptions
@@ -61,9 +62,12 @@ class StepOperator(BaseOperator):
         return summary
 
     def on_kill(self) -> None:
-        """Unwind the step, which ends its Ray job. By itself Airflow would let it run on."""
+        """Unwind the step, which ends its Ray job. By itself Airflow would let it run on.
+
+        Airflow retries after `SystemExit`, unless it was a person who ended the task.
+        """
         if self.running:
-            raise AirflowTaskTerminated("The task was cancelled.")
+            raise SystemExit(128 + signal.SIGTERM)
 
 
 def cutoff_of(context: Context) -> datetime | None:

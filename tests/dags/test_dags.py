@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -129,3 +130,26 @@ def test_only_a_failure_that_may_pass_is_retried(dags, kind):
     ):
         dags["eats_retrain"].get_task("gate").execute(given)
     assert given["ti"].update_dagrun_note.called == final
+
+
+def test_sigterm_unwinds_a_step_and_airflow_retries_it(dags):
+    from airflow.sdk.execution_time import task_runner
+
+    task, given = dags["eats_retrain"].get_task("evaluate"), context()
+    instance = mock.Mock(task=task, _ti_context_from_server=None)
+    previous = signal.getsignal(signal.SIGTERM)
+    try:
+        with (
+            mock.patch(
+                "twotower.pipeline.runner.run_step",
+                side_effect=lambda *_, **__: signal.raise_signal(signal.SIGTERM),
+            ),
+            mock.patch.object(task_runner, "_prepare", lambda *_: task.execute(given)),
+            mock.patch.object(task_runner, "_handle_current_task_failed") as retry_if_allowed,
+        ):
+            retry_if_allowed.return_value = (None, "up_for_retry")
+            state, _, error = task_runner._run_task_and_map_outcome(instance, given, mock.Mock())
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert state == "up_for_retry"
+    assert not isinstance(error, Exception)  # A step's `except Exception` must not swallow it.

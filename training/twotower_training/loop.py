@@ -73,6 +73,7 @@ def train(
     folder: Path,
     out: Path,
     *,
+    device: str | None = None,
     progress: Progress = unwatched,
     resume_from: Path | None = None,
     on_checkpoint: Callable[[Path], None] | None = None,
@@ -84,7 +85,7 @@ def train(
     """
     began = time.process_time()
     with one_thread(), torch.random.fork_rng([]):
-        trainer = Trainer(Examples.load(folder))
+        trainer = Trainer(Examples.load(folder), device)
         times, split = trainer.examples.timeline.times, int(trainer.examples.timeline.split)
         cut = max(split - 1, 1)
         curve = _passes(trainer, cut, split, progress, resume_from, on_checkpoint)

@@ -24,9 +24,9 @@ STEPS_WANTED = 900  # In one pass. A small log gets small batches.
 class Trainer:
     """Takes gradient steps. All workers plan the same batches, and each builds its own share."""
 
-    def __init__(self, examples: Examples) -> None:
+    def __init__(self, examples: Examples, device: str | None = None) -> None:
         self.examples = examples
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.towers = deepcopy(examples.start.towers).to(self.device)
         self.optimizer = Optimizer(self.towers)
         self.seed = examples.settings.seed

@@ -41,7 +41,7 @@ class Spring(WorkerCallback):
 
         train, folder = loop.train, Path(os.environ["TRAP"])
 
-        def trapped(*paths, progress, resume_from, on_checkpoint):
+        def trapped(*paths, progress, resume_from, on_checkpoint, **options):
             saved = [resume_from] if resume_from else []
             with (folder / "starts").open("a") as starts:
                 how = "resumed" if resume_from else "fresh"
@@ -58,6 +58,8 @@ class Spring(WorkerCallback):
                     write_text(folder / "caught", str(os.getpid()))
                     eventually((folder / "open").exists)
 
-            train(*paths, progress=hold, resume_from=resume_from, on_checkpoint=checkpoint)
+            train(
+                *paths, progress=hold, resume_from=resume_from, on_checkpoint=checkpoint, **options
+            )
 
         loop.train = trapped

@@ -17,6 +17,7 @@ from twotower_core.privacy import NO_TELEMETRY
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_training.ray.job import DRIVER, TUNING, TrainingJob
+from twotower_training.ray.patience import patiently
 
 
 def cluster_job(name: str, spec: Spec, settings: Settings) -> TrainingJob:
@@ -56,8 +57,7 @@ def submitted(
 
     def finished() -> bool:
         time.sleep(1)
-        with _talking():
-            status = client.get_job_status(submission)
+        status = patiently(lambda: client.get_job_status(submission), "The Ray cluster")
         if status in (JobStatus.FAILED, JobStatus.STOPPED):
             raise TwotowerError(
                 f"The Ray job {status.lower()}. `ray job logs {submission}` shows why."
@@ -103,7 +103,7 @@ def _talking() -> Iterator[None]:
 
 @contextmanager
 def _sigterm_unwinds() -> Iterator[None]:
-    """Make SIGTERM raise, whoever was handling it: Airflow's handler would let the task run on."""
+    """Make SIGTERM raise, whoever was handling it. By default it ends a script on the spot."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,5 +1,6 @@
 """One training job, and the files through which its caller, driver and workers talk."""
 
+import posixpath
 from pathlib import Path
 
 from fsspec import AbstractFileSystem
@@ -7,6 +8,7 @@ from fsspec.core import url_to_fs
 from pydantic import BaseModel, ValidationError
 
 from twotower_core.errors import InputError, TwotowerError
+from twotower_training.ray.storage import make_folder
 
 DRIVER = "twotower_training.ray.driver"
 
@@ -45,7 +47,7 @@ class TrainingJob(BaseModel, frozen=True):
 
     def open(self) -> None:
         """Make the job's folder, and forget how any earlier attempt ended."""
-        self.storage.makedirs(self.work, exist_ok=True)
+        make_folder(self.storage, self.work)
         self.tell(JobProgress())
 
     def tell(self, status: JobProgress) -> None:
@@ -61,7 +63,12 @@ class TrainingJob(BaseModel, frozen=True):
             return None
 
     def upload(self, folder: Path, url: str) -> None:
-        self.storage.put(f"{folder}/", f"{url}/", recursive=True)
+        """Copy a folder's files. They are listed, since a recursive `put` makes folders."""
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        targets = [f"{url}/{file.relative_to(folder)}" for file in files]
+        for parent in {posixpath.dirname(target) for target in targets}:
+            make_folder(self.storage, parent)
+        self.storage.put(list(map(str, files)), targets)
 
     def download(self, url: str, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Train on Ray Train: on a Ray of our own, or on the cluster that the settings name."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 
 from twotower_core.release_manifest import sha256_of
@@ -10,6 +11,7 @@ from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_training.ray.embedded import embedded_ray
 from twotower_training.ray.job import JobProgress, TrainingJob
+from twotower_training.ray.patience import patiently
 
 
 def train_on_ray(
@@ -41,11 +43,12 @@ def train_on_ray(
         running = embedded_ray(job, settings.folder("logs") / f"ray-{spec.name}.log")
 
     status = JobProgress()
+    poll = partial(patiently, job.status, "The training job's storage")
     with running as finished:
         while not finished():
-            status = job.status() or status
+            status = poll() or status
             progress(status.done, status.total, status.note)
-    (job.status() or status).raise_if_failed()
+    (poll() or status).raise_if_failed()
 
     remove(out)
     with atomic(out) as draft:

@@ -1,14 +1,11 @@
 """What each Ray Train worker runs: the ordinary loop, with checkpoints handed to Ray."""
 
 import time
-import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
-from typing import Any
+from tempfile import TemporaryDirectory
 
 import ray.train
-from ray.train.backend import Backend, BackendConfig
 
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.runtime.progress import Progress, unwatched
@@ -37,6 +34,8 @@ def work(job: TrainingJob) -> None:
             train(
                 data,
                 scratch / "result",
+                # A worker that was given no GPU still sees those of its node.
+                device="cuda" if ray.get_gpu_ids() else "cpu",
                 progress=_relay(job) if first else unwatched,
                 resume_from=Path(stack.enter_context(latest.as_directory())) if latest else None,
                 on_checkpoint=hand_over,
@@ -55,39 +54,8 @@ def _relay(job: TrainingJob) -> Progress:
     def progress(done: float, total: float, note: str) -> None:
         nonlocal due
         if time.monotonic() >= due:
-            job.tell(JobProgress(done=done, total=total, note=note))
+            with suppress(Exception):  # A progress bar is not worth a restart.
+                job.tell(JobProgress(done=done, total=total, note=note))
             due = time.monotonic() + SECONDS_BETWEEN_REPORTS
 
     return progress
-
-
-class OneMachineConfig(BackendConfig):
-    """Stands in for `TorchConfig`, whose TCP store listens on every interface.
-
-    It is no subclass, because Ray's controller would then have to import torch.
-    """
-
-    backend: str | None = None  # TorchTrainer sets it to gloo or nccl.
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _FileRendezvous
-
-
-class _FileRendezvous(Backend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        if len(worker_group) > 1:
-            file = f"{gettempdir()}/rendezvous-{uuid.uuid4().hex}"
-            worker_group.execute(_join, file, backend_config.backend)
-
-
-def _join(file: str, backend: str) -> None:
-    import torch.distributed
-
-    context = ray.train.get_context()
-    torch.distributed.init_process_group(
-        backend,
-        f"file://{file}",
-        rank=context.get_world_rank(),
-        world_size=context.get_world_size(),
-    )
