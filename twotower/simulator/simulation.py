@@ -4,9 +4,10 @@ Nothing in it was observed, so it says nothing about recall on a real market.
 """
 
 import calendar
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,9 +16,11 @@ import polars as pl
 import yaml
 
 from twotower.simulator import world
-from twotower.simulator.eaters import make_eaters
+from twotower.simulator.cohorts import Cohort, make_cohort, plan_cohorts
+from twotower.simulator.eaters import make_cravings, make_eaters, make_neighbourhoods
 from twotower.simulator.stores import SHIFTS, make_stores
-from twotower.simulator.visits import SLOT, make_events
+from twotower.simulator.timeline import SLOT, make_timeline
+from twotower.simulator.visits import Scene, make_events
 from twotower_core.arrays import Ints
 from twotower_core.data.clock import DAY, MINUTE, to_micros
 from twotower_core.data.dataset import Dataset
@@ -29,13 +32,29 @@ Format = Literal["parquet", "csv"]
 
 @dataclass(frozen=True)
 class Simulation:
-    """The tables as a company would export them."""
+    """The tables as a company would export them.
 
-    events: pl.DataFrame
+    Users and their events come in cohorts. `write` holds one at a time, so it takes any size;
+    `events`, `users` and `dataset` hold them all.
+    """
+
+    cohorts: Sequence[Callable[[], Cohort]]
     items: pl.DataFrame
-    users: pl.DataFrame
     shelves: pl.DataFrame | None
     timetable: Ints | None  # Each item's, among `world.TIMETABLES`.
+
+    @property
+    def events(self) -> pl.DataFrame:
+        return self._everyone.events
+
+    @property
+    def users(self) -> pl.DataFrame:
+        return self._everyone.users
+
+    @cached_property
+    def _everyone(self) -> Cohort:
+        events, users = zip(*(cohort() for cohort in self.cohorts), strict=True)
+        return Cohort(pl.concat(events).sort("created_at", maintain_order=True), pl.concat(users))
 
     @cached_property
     def hours(self) -> pl.DataFrame | None:
@@ -94,24 +113,36 @@ class Simulation:
         )
 
     def write(self, folder: Path, format: Format = "parquet") -> Path:
-        """Save the tables and their spec, and return the spec's path."""
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in ("events", "items", "users", "hours", "shelves"):
-            if (table := getattr(self, name)) is None:
-                continue
-            if format == "parquet":
-                table.write_parquet(folder / f"{name}.parquet")
-            else:
-                flat = table.with_columns(pl.col(pl.List(pl.String)).list.join("|"))
-                flat.write_csv(folder / f"{name}.csv", datetime_format="%Y-%m-%dT%H:%M:%SZ")
+        """Save the tables and their spec, and return the spec's path.
+
+        With several cohorts, `events` and `users` are folders with a file for each.
+        """
+        for name in ("items", "hours", "shelves"):
+            if (table := getattr(self, name)) is not None:
+                _write_table(table, folder / f"{name}.{format}")
+        if len(self.cohorts) == 1:
+            for name, table in self.cohorts[0]()._asdict().items():
+                _write_table(table, folder / f"{name}.{format}")
+        else:
+            self._write_parts(folder, format)
         spec = yaml.safe_dump(self._describe(format), sort_keys=False, default_flow_style=None)
         path = folder / "spec.yaml"
         path.write_text(f"# Simulated data: no store or person in it is real.\n{spec}", "utf-8")
         return path
 
+    def _write_parts(self, folder: Path, format: Format) -> None:
+        for name in Cohort._fields:
+            for earlier in (folder / name).glob("part-*"):
+                earlier.unlink()
+        for number, cohort in enumerate(self.cohorts):
+            for name, table in cohort()._asdict().items():
+                if table.height:
+                    _write_table(table, folder / name / f"part-{number:05}.{format}")
+
     def _describe(self, format: Format) -> dict[str, Any]:
+        suffix = f".{format}" if len(self.cohorts) == 1 else ""
         events = {
-            "path": f"events.{format}",
+            "path": f"events{suffix}",
             "user": "customer_id",
             "item": "store_id",
             "time": "created_at",
@@ -140,7 +171,7 @@ class Simulation:
             },
         }
         users = {
-            "path": f"users.{format}",
+            "path": f"users{suffix}",
             "id": "customer_id",
             "features": {"diet": "category", "plan": "category", "household": "number"},
         }
@@ -151,6 +182,15 @@ class Simulation:
             events["group"] = "shelf"
             items["groups"] = {"path": f"shelves.{format}", "item": "store_id", "group": "shelf"}
         return {"name": "simulated-eats", "events": events, "items": items, "users": users}
+
+
+def _write_table(table: pl.DataFrame, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        table.write_parquet(path, compression="snappy")
+    else:
+        flat = table.with_columns(pl.col(pl.List(pl.String)).list.join("|"))
+        flat.write_csv(path, datetime_format="%Y-%m-%dT%H:%M:%SZ")
 
 
 def simulate(
@@ -184,13 +224,19 @@ def simulate(
 
     rng = np.random.default_rng(seed)
     stores = make_stores(rng, items, cities, in_reach, *window)
-    eaters = make_eaters(rng, users, stores)
-    catalogue = stores.table(rng)
+    neighbourhoods = make_neighbourhoods(rng, stores)
+    # The first cohort's draws lie between the scene's. Their order is what a seed means.
+    first, *later = plan_cohorts(events, users)
+    eaters = make_eaters(rng, first.user_ids, neighbourhoods)
+    cravings, catalogue, profiles = make_cravings(rng), stores.table(rng), eaters.table(rng)
+    timeline = make_timeline(rng, cities, *window)
+    scene = Scene(stores, neighbourhoods, cravings, timeline, hours, shelves)
+    cohort = Cohort(make_events(rng, first.events, scene, eaters, first.first_visit), profiles)
+
     shelf = pl.Series(world.SHELVES).gather(stores.shelves.ravel())
     return Simulation(
+        cohorts=[lambda: cohort, *(partial(make_cohort, seed, scene, plan) for plan in later)],
         items=catalogue,
-        users=eaters.table(rng),
-        events=make_events(rng, events, stores, eaters, window, hours=hours, shelves=shelves),
         shelves=catalogue.select(pl.col("store_id").gather(np.arange(items).repeat(2)), shelf=shelf)
         if shelves
         else None,

@@ -1,17 +1,18 @@
 """The supply side: where stores are, what they sell and when."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 import numpy as np
 import polars as pl
 from numpy.random import Generator
 
 from twotower.simulator import world
-from twotower.simulator.draws import draw, numbered
+from twotower.simulator.draws import Choices, numbered
 from twotower_core.arrays import Bools, Floats, Ints
 from twotower_core.data.clock import DAY, MINUTES_IN_WEEK
 from twotower_core.data.dataset import TIME
-from twotower_core.geo.distance import EARTH_RADIUS_KM
+from twotower_core.geo.distance import EARTH_RADIUS_KM, to_points
 
 DISHES = pl.Series([dish for each in world.CUISINES for dish in world.listed(each.dishes)])
 DEMAND = np.array([cuisine.demand for cuisine in world.CUISINES])  # [cuisine, meal]
@@ -47,6 +48,14 @@ class Stores:
     timetable: Ints
     shelves: Ints  # [store, 2]
 
+    @cached_property
+    def ids(self) -> pl.Series:
+        return numbered("s", len(self.city))
+
+    @cached_property
+    def points(self) -> Floats:
+        return to_points(self.lat, self.lon)
+
     def table(self, rng: Generator) -> pl.DataFrame:
         count = len(self.city)
         signs = pl.Series([sign for each in world.CUISINES for sign in world.listed(each.signs)])
@@ -60,7 +69,7 @@ class Stores:
         dishes = pl.concat_list(DISHES.gather(column) for column in self.menu.T)
         rating = 4.2 + 0.2 * np.log(self.appeal) + rng.normal(0, 0.2, count)
         return pl.select(
-            store_id=numbered("s", count),
+            store_id=self.ids,
             name=name + " " + sign,
             city=pl.Series([city.name for city in world.CITIES]).gather(self.city),
             lat=self.lat,
@@ -88,7 +97,7 @@ def make_stores(
     centres = np.array([(each.lat, each.lon) for each in world.CITIES])[city]
     lat, lon = moved(centres[:, 0], centres[:, 1], place * scale_km)
 
-    cuisine = draw(rng, DEMAND.sum(axis=1)[None], np.zeros(count, np.int64))
+    cuisine = Choices(DEMAND.sum(axis=1)).draw(rng, np.zeros(count, np.int64))
     per_cuisine = len(DISHES) // len(world.CUISINES)
     dishes = rng.random((count, per_cuisine)).argsort(axis=1)[:, :_DISHES_ON_A_MENU]
     is_new = rng.random(count) < _NEW_SHARE
@@ -107,7 +116,9 @@ def make_stores(
         price=rng.choice([1, 2, 3, 4], count, p=[0.3, 0.4, 0.2, 0.1]),
         appeal=rng.lognormal(0, 0.8, count),
         listed_from=opened // DAY * DAY,
-        timetable=draw(rng, np.array(world.TIMETABLE_SHARES), DEMAND.argmax(axis=1)[cuisine]),
+        timetable=Choices(np.array(world.TIMETABLE_SHARES)).draw(
+            rng, DEMAND.argmax(axis=1)[cuisine]
+        ),
         shelves=np.c_[shelf, (shelf + rng.integers(1, shelves, count)) % shelves],
     )
 
@@ -118,6 +129,7 @@ def moved(lat: Floats, lon: Floats, km: Floats) -> tuple[Floats, Floats]:
     return (lat + north).round(5), (lon + east / np.cos(np.radians(lat))).round(5)
 
 
+@cache
 def open_minutes() -> Bools:
     """`[timetable, minute of the week]`."""
     is_open = np.zeros((len(world.TIMETABLES), MINUTES_IN_WEEK), bool)

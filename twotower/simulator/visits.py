@@ -7,16 +7,14 @@ import polars as pl
 from numpy.random import Generator
 
 from twotower.simulator import world
-from twotower.simulator.draws import draw, numbered
-from twotower.simulator.eaters import HOME, WORK, Eaters
+from twotower.simulator.draws import Choices
+from twotower.simulator.eaters import HOME, WORK, Eaters, Neighbourhoods
 from twotower.simulator.stores import DISHES, Stores, open_minutes
+from twotower.simulator.timeline import SLOT, Timeline
 from twotower_core.arrays import Bools, Floats, Ints
-from twotower_core.data.clock import DAY, MINUTE, SECOND, minute_of_week
+from twotower_core.data.clock import DAY, MINUTE, SECOND
 from twotower_core.data.dataset import TIME
-from twotower_core.geo.distance import arc_km, to_points
-
-# Stores open and close on the half hour and a visit stays inside one, so reach holds throughout.
-SLOT = 30 * MINUTE
+from twotower_core.geo.distance import arc_km
 
 NOTHING = -1
 _ATTEMPTS = 10
@@ -27,53 +25,63 @@ _SHELF_SHARE = 0.3
 
 
 @dataclass(frozen=True)
+class Scene:
+    """What all eaters share."""
+
+    stores: Stores
+    neighbourhoods: Neighbourhoods
+    cravings: Floats  # [taste, meal, raining, cuisine]
+    timeline: Timeline
+    hours: bool
+    shelves: bool
+
+
+@dataclass(frozen=True)
 class Visits:
     """In order of eater, meal and time, so that a habit is a look back along the arrays."""
 
-    stores: Stores
+    scene: Scene
     eaters: Eaters
-    hours: bool
     eater: Ints
     meal: Ints
     time: Ints
     minute: Ints  # Of the local week.
-    place: Ints  # `HOME` or `WORK`.
+    address: Ints  # A position in the eaters' flattened `[eater, HOME or WORK]`.
     raining: Ints
 
     def reaches(self, visit: Ints, store: Ints) -> Bools:
-        stores, address = self.stores, (self.eater[visit], self.place[visit])
-        here = to_points(self.eaters.lat[address], self.eaters.lon[address])
-        there = to_points(stores.lat[store], stores.lon[store])
+        stores = self.scene.stores
+        here = self.eaters.points.take(self.address[visit], axis=0)
+        there = stores.points.take(store, axis=0)
         reaches: Bools = arc_km(np.einsum("ij,ij->i", here, there)) < stores.radius_km[store] - 0.01
         reaches &= stores.listed_from[store] <= self.time[visit]
-        if self.hours:
+        if self.scene.hours:
             reaches &= open_minutes()[stores.timetable[store], self.minute[visit]]
         return reaches
 
     def browse(self, rng: Generator, visit: Ints, cuisine: Ints) -> Ints:
         """A store of the cuisine, the near and appealing more often; `NOTHING` if out of reach."""
-        known, pull = self.eaters.known, self.eaters.pull
-        neighbourhood = self.eaters.neighbourhood[self.eater[visit], self.place[visit]]
-        choice = draw(rng, pull.reshape(-1, pull.shape[2]), neighbourhood * pull.shape[1] + cuisine)
-        store = known[neighbourhood, cuisine, choice]
-        found = (pull[neighbourhood, cuisine, choice] > 0) & self.reaches(visit, store)
+        places = self.scene.neighbourhoods
+        row = self.eaters.neighbourhood.take(self.address[visit]) * len(world.CUISINES) + cuisine
+        choice = row * places.choices.width + places.choices.draw(rng, row)
+        store = places.known.take(choice)
+        found = (places.pull.take(choice) > 0) & self.reaches(visit, store)
         return np.where(found, store, NOTHING)
 
 
+def visits_for(events: int) -> int:
+    """How many visits are drawn for so many events. Their ids are consecutive."""
+    return events * 9 // 10 + 50
+
+
 def make_events(
-    rng: Generator,
-    count: int,
-    stores: Stores,
-    eaters: Eaters,
-    window: tuple[int, int],
-    *,
-    hours: bool,
-    shelves: bool,
+    rng: Generator, count: int, scene: Scene, eaters: Eaters, first_id: int
 ) -> pl.DataFrame:
     """At most `count` events in order of time; fewer only where hardly any store is in reach."""
-    visits = _visits(rng, count * 9 // 10 + 50, stores, eaters, window, hours)
+    stores, shelves = scene.stores, scene.shelves
+    visits = _visits(rng, visits_for(count), scene, eaters)
     ordered = _habits(rng, visits, _discoveries(rng, visits))
-    start, end = window
+    start, end = scene.timeline.start, scene.timeline.end
     joined = end - rng.random(len(eaters.city)) * (end - start) / _NEWCOMER_SHARE
     served = np.flatnonzero((ordered != NOTHING) & (visits.time >= joined[visits.eater]))
 
@@ -94,26 +102,27 @@ def make_events(
     visit, store, steps = map(np.concatenate, zip(*parts, strict=True))
 
     time = visits.time[visit] + steps * MINUTE
-    rows = pl.DataFrame({"visit": visit, "eater": visits.eater[visit], "time": time})
-    distinct = np.flatnonzero(rows.select(pl.struct("eater", "time").is_first_distinct()))
+    second = (time - start) // SECOND
+    moment = pl.Series(second * len(eaters.city) + visits.eater[visit])
+    distinct = np.flatnonzero(moment.is_first_distinct())
     # Dropping rows at random leaves some visits with clicks and no order, as in life.
     rows_kept = rng.permutation(distinct)[:count]
-    rows_kept = rows_kept[time[rows_kept].argsort(kind="stable")]
+    rows_kept = rows_kept[_stable_order(second[rows_kept])]
     visit, store, time = visit[rows_kept], store[rows_kept], time[rows_kept]
     is_order = steps[rows_kept] == len(_CLICK_CHANCES)
 
-    eater, place = visits.eater[visit], visits.place[visit]
+    eater, address = visits.eater[visit], visits.address[visit]
     basket = (6 + 5 * stores.price[store]) * np.sqrt(eaters.household[eater])
     total = (basket * rng.lognormal(0, 0.25, len(visit))).round(2)
     events = pl.DataFrame(
         {
-            "visit_id": rng.permutation(size)[visit] + 1,
-            "customer_id": numbered("u", len(eaters.city)).gather(eater),
-            "store_id": numbered("s", len(stores.city)).gather(store),
+            "visit_id": rng.permutation(size)[visit] + first_id,
+            "customer_id": eaters.ids.gather(eater),
+            "store_id": stores.ids.gather(store),
             "created_at": pl.Series(time).cast(TIME),
             "action": _words(["click", "order"], is_order.astype(int)),
-            "lat": eaters.lat[eater, place],
-            "lon": eaters.lon[eater, place],
+            "lat": eaters.lat.take(address),
+            "lon": eaters.lon.take(address),
             "total": pl.Series(np.where(is_order, total, np.nan), nan_to_null=True),
             "search_text": _words(DISHES.to_list(), dish[visit]),
             "platform": _words(["ios", "android", "web"], phone[visit]),
@@ -125,55 +134,38 @@ def make_events(
     return events
 
 
-def _visits(
-    rng: Generator, count: int, stores: Stores, eaters: Eaters, window: tuple[int, int], hours: bool
-) -> Visits:
-    slots = np.arange(*window, SLOT)
-    cities = world.CITIES[: stores.city.max() + 1]
-    minutes = np.array([minute_of_week(slots, city.timezone) for city in cities])
-    traffic = _traffic(minutes)
-    rain = rng.random((len(cities), len(slots) * SLOT // DAY + 1)) < 0.25
-
+def _visits(rng: Generator, count: int, scene: Scene, eaters: Eaters) -> Visits:
+    timeline = scene.timeline
     visits_each = rng.multinomial(count, eaters.activity / eaters.activity.sum())
     eater = np.repeat(np.arange(len(visits_each)), visits_each)
-    meal, city = draw(rng, eaters.meals, eater), eaters.city[eater]
-    slot = draw(rng, traffic.reshape(-1, len(slots)), city * len(world.MEALS) + meal)
-    order = ((eater * len(world.MEALS) + meal) * len(slots) + slot).argsort(kind="stable")
+    meal, city = Choices(eaters.meals).draw(rng, eater), eaters.city[eater]
+    slot = timeline.traffic.draw(rng, city * len(world.MEALS) + meal)
+    order = _stable_order((eater * len(world.MEALS) + meal) * timeline.traffic.width + slot)
     meal, slot = meal[order], slot[order]
 
-    minute = minutes[city, slot]
+    minute = timeline.minutes[city, slot]
     at_work = (meal == world.LUNCH) & (minute < 5 * 24 * 60) & (rng.random(count) < 0.7)
     return Visits(
-        stores,
+        scene,
         eaters,
-        hours,
         eater=eater,
         meal=meal,
-        time=slots[slot] + rng.integers(27 * 60, size=count) * SECOND,
+        time=timeline.start + slot * SLOT + rng.integers(27 * 60, size=count) * SECOND,
         minute=minute,
-        place=np.where(at_work, WORK, HOME),
-        raining=rain[city, slot * SLOT // DAY].astype(np.int8),
+        address=2 * eater + np.where(at_work, WORK, HOME),
+        raining=timeline.rain[city, slot * SLOT // DAY].astype(np.int8),
     )
-
-
-def _traffic(minutes: Ints) -> Floats:
-    """`[city, meal, slot]`: a bell around each mealtime, higher from Friday on."""
-    peak, spread = np.array([(meal.hour, meal.spread) for meal in world.MEALS]).T[..., None]
-    hours_off = (minutes[:, None] / 60 + 0.25 - peak + 12) % 24 - 12
-    weekend = np.where(minutes[:, None] >= 4 * 24 * 60, 1.3, 1)
-    traffic: Floats = np.exp(-0.5 * (hours_off / spread) ** 2) * weekend
-    return traffic
 
 
 def _discoveries(rng: Generator, visits: Visits) -> Ints:
     """The store that each visit would find by browsing, trying other cuisines if need be."""
-    cravings = visits.eaters.cravings
+    cravings = visits.scene.cravings
     taste = visits.eaters.taste[visits.eater]
     mood = np.ravel_multi_index((taste, visits.meal, visits.raining), cravings.shape[:3])
     found = np.full(len(mood), NOTHING)
     for _ in range(_ATTEMPTS):
         hungry = np.flatnonzero(found == NOTHING)
-        cuisine = draw(rng, cravings.reshape(-1, cravings.shape[3]), mood[hungry])
+        cuisine = Choices(cravings).draw(rng, mood[hungry])
         found[hungry] = visits.browse(rng, hungry, cuisine)
     return found
 
@@ -192,6 +184,13 @@ def _habits(rng: Generator, visits: Visits, found: Ints) -> Ints:
     ordered = found.copy()
     ordered[loyal] = found[origin[loyal]]
     return ordered
+
+
+def _stable_order(keys: Ints) -> Ints:
+    """A stable `argsort` of small keys, many times faster: it sorts them with their positions."""
+    bits = len(keys).bit_length()
+    order: Ints = np.sort(keys << bits | np.arange(len(keys))) & ((1 << bits) - 1)
+    return order
 
 
 def _words(words: list[str], positions: Ints) -> pl.Series:

@@ -1,3 +1,6 @@
+import hashlib
+import tracemalloc
+
 import numpy as np
 import polars as pl
 import pytest
@@ -7,6 +10,7 @@ from polars.testing import assert_frame_equal
 
 from tests.conftest import END
 from twotower.simulator import simulate
+from twotower_core.data.clock import DAY
 from twotower_core.data.market import Market
 from twotower_core.errors import InputError
 from twotower_core.ragged import owners_of
@@ -26,6 +30,50 @@ def test_the_arguments_alone_decide_the_tables():
     for table in ("events", "items", "users", "hours"):
         assert_frame_equal(getattr(first, table), getattr(again, table))
     assert not first.events.equals(other.events)
+
+
+def test_a_seed_keeps_its_meaning():
+    simulation = simulate(events=500, seed=1, end=END, shelves=True)
+    tables = (simulation.events, simulation.users, simulation.items.drop("dishes"))
+    text = "".join(table.write_csv() for table in tables)
+    assert hashlib.sha256(text.encode()).hexdigest().startswith("6a69f857988618f9")
+
+
+@pytest.fixture
+def small_cohorts(monkeypatch):
+    monkeypatch.setattr("twotower.simulator.cohorts.COHORT_ROWS", 400)
+
+
+@pytest.mark.usefixtures("small_cohorts")
+@pytest.mark.parametrize(("events", "users"), [(1501, 70), (2, 1000), (900, 2)])
+def test_cohorts_add_up_to_one_market(events, users):
+    simulation = simulate(events, users, items=130, cities=1, end=END)
+    log = simulation.events
+    assert len(simulation.cohorts) > 1
+    assert (len(log), simulation.users["customer_id"].n_unique()) == (events, users)
+    assert simulation.users["customer_id"].is_sorted() and log["created_at"].is_sorted()
+    assert log["visit_id"].n_unique() == log.n_unique(["visit_id", "customer_id"])
+    day = (pl.col("created_at") - END).dt.total_microseconds() // DAY
+    assert log.n_unique(day) == log.n_unique([day, "weather"])
+    market, within = reach_of_sessions(simulation)
+    sessions = market.sessions
+    assert within.mask[owners_of(sessions.offsets), market.log.item[sessions.events]].all()
+
+
+def test_writing_takes_no_more_memory_for_more_events(tmp_path, monkeypatch):
+    monkeypatch.setattr("twotower.simulator.cohorts.COHORT_ROWS", 5000)
+
+    def peak(events):
+        simulation = simulate(events, items=120, end=END)
+        tracemalloc.start()
+        try:
+            simulation.write(tmp_path)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(50_000) < 1.3 * peak(10_000)
+    assert pl.read_parquet(tmp_path / "events").height == 10_000  # None of the first is left.
 
 
 def test_it_has_the_size_and_the_window_asked_for():
@@ -69,9 +117,11 @@ def test_people_have_mealtimes_diets_and_habits(simulation):
     assert 0.15 < discoveries.item() < 0.7
 
 
+@pytest.mark.usefixtures("small_cohorts")
+@pytest.mark.parametrize("events", [400, 1000])
 @pytest.mark.parametrize("format", ["parquet", "csv"])
-def test_the_written_files_read_back_as_its_dataset(tmp_path, format):
-    simulation = simulate(events=1000, end=END, shelves=True)
+def test_the_written_files_read_back_as_its_dataset(tmp_path, format, events):
+    simulation = simulate(events, end=END, shelves=True)
     path = simulation.write(tmp_path, format)
     reading, expected = read_dataset(Spec.load(path)), simulation.dataset()
     assert path.read_text().startswith("# Simulated")
