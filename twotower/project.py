@@ -70,6 +70,16 @@ class Project:
             accept_changes=accept_changes,
         )
 
+    def materialize(
+        self, *, local: bool = False, accept_changes: bool = False, watcher: Watcher = silently
+    ) -> "Run":
+        """Validate the tables and bring the features up to date, as the hourly DAG does."""
+        from twotower.pipeline.runner import run_pipeline
+
+        return run_pipeline(
+            self.spec, "features", self.frames, watcher, local=local, accept_changes=accept_changes
+        )
+
     def refresh(self, *, accept_changes: bool = False, watcher: Watcher = silently) -> "Run":
         """Bring the features and the champion's index up to date, without training."""
         from twotower.pipeline.runner import run_pipeline

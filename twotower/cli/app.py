@@ -22,6 +22,7 @@ for panel, commands in {
     "Judge": (running.evaluate, operating.report),
     "Operate": (
         operating.status,
+        running.materialize,
         running.refresh,
         operating.promote,
         operating.rollback,

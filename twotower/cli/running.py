@@ -78,6 +78,16 @@ def run(
         _show_run(spec, done)
 
 
+def materialize(
+    spec: SpecPath, local: Local = False, accept_changes: AcceptChanges = False, json: Json = False
+) -> None:
+    """Validate the tables and bring the features up to date, as the hourly DAG does."""
+    project = twotower.Project(spec)
+    done = project.materialize(local=local, accept_changes=accept_changes, watcher=terminal.watch)
+    if json:
+        print(done.record.model_dump_json())
+
+
 def refresh(spec: SpecPath, accept_changes: AcceptChanges = False, json: Json = False) -> None:
     """Bring the features and the live index up to date, without training."""
     done = twotower.Project(spec).refresh(accept_changes=accept_changes, watcher=terminal.watch)

@@ -71,6 +71,32 @@ def test_check_counts_what_it_keeps_and_what_it_sets_aside(shop, cli):
 
 
 @pytest.mark.slow
+def test_materialize_updates_the_features_alone_and_refuses_a_broken_export(shop, cli):
+    before = shop.project.status()
+    status, output, _ = cli("materialize", shop.path, "--local", "--json")
+    after = shop.project.status()
+
+    assert status == 0
+    assert list(json.loads(output)["seconds"]) == ["validate", "materialize", "tidy"]
+    assert after.features_as_of > before.features_as_of
+    assert after.aliases == before.aliases
+
+    half_the_rows(shop)
+    assert cli("materialize", shop.path)[0] == 2
+    assert shop.project.status().features_as_of == after.features_as_of
+    assert cli("materialize", shop.path, "--accept-changes")[0] == 0
+
+
+@pytest.mark.slow
+def test_materialize_needs_no_model(simulation, tmp_path, cli):
+    spec = simulation.write(tmp_path)
+    assert cli("materialize", spec)[0] == 0
+    status = json.loads(cli("status", spec, "--json")[1])
+    assert status["features_as_of"]
+    assert not status["aliases"]
+
+
+@pytest.mark.slow
 def test_one_feed_and_a_batch_agree(shop, cli, tmp_path):
     request = shop.request
     place = ["--lat", request["lat"], "--lon", request["lon"], "--time", request["time"]]

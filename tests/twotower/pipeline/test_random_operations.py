@@ -21,14 +21,12 @@ import yaml
 from tests.conftest import END
 from tests.twotower.forking import in_a_process
 from twotower import InputError, Project, RecommendRequest, RefusedError
-from twotower.pipeline.runner import run_pipeline
 from twotower.simulator import simulate
 from twotower_core.data.clock import to_micros
 from twotower_core.data.market import Market
 from twotower_core.data.request_batch import Requests
 from twotower_core.model.popularity import Popularity
 from twotower_core.ranking import rank
-from twotower_core.runtime.progress import silently
 from twotower_features.ingest.reader import read_dataset
 from twotower_features.journal.journal import Journal, LiveEvent
 from twotower_serving.index.milvus import lite
@@ -64,7 +62,7 @@ class Tables:
 def operate(path, operation):
     project = Project(path)
     if operation == "hourly":
-        return run_pipeline(project.spec, "features", {}, silently)
+        return project.materialize()
     return project.run(local=True) if operation == "retrain" else getattr(project, operation)()
 
 

@@ -11,8 +11,6 @@ from tests.conftest import END
 from tests.services import free_port
 from tests.twotower.conftest import Shop
 from twotower import InputError, RecommendRequest, RefusedError
-from twotower.pipeline.runner import run_pipeline
-from twotower_core.runtime.progress import silently
 from twotower_serving.retrieval.reloader import ReleaseReloader
 
 pytestmark = pytest.mark.slow
@@ -180,5 +178,5 @@ def test_an_hourly_run_keeps_the_champion_fresh_while_mlflow_is_down(shop, monke
     with monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
         patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        run_pipeline(shop.project.spec, "features", {}, silently)
+        shop.project.materialize()
     assert feeds(shop) == before
