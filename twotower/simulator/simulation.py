@@ -34,8 +34,8 @@ Format = Literal["parquet", "csv"]
 class Simulation:
     """The tables as a company would export them.
 
-    Users and their events come in cohorts. `write` holds one at a time, so it takes any size;
-    `events`, `users` and `dataset` hold them all.
+    Users and their events come in cohorts. `write` draws one at a time, so its memory grows only
+    with the catalogue; `events`, `users` and `dataset` hold them all.
     """
 
     cohorts: Sequence[Callable[[], Cohort]]
@@ -187,7 +187,7 @@ class Simulation:
 def _write_table(table: pl.DataFrame, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".parquet":
-        table.write_parquet(path, compression="snappy")
+        table.write_parquet(path)
     else:
         flat = table.with_columns(pl.col(pl.List(pl.String)).list.join("|"))
         flat.write_csv(path, datetime_format="%Y-%m-%dT%H:%M:%SZ")
