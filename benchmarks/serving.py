@@ -24,7 +24,6 @@ from benchmarks import usual_wiring
 from benchmarks.ranking import BATCH, bare_top_k, cpu_micros
 from benchmarks.traffic import Client, Server, latencies_ms, peak_rate, started
 from twotower.simulator import simulate
-from twotower.simulator.cohorts import Cohort
 from twotower.simulator.simulation import Simulation
 from twotower_core.data.market import Market
 from twotower_core.data.request_batch import Requests
@@ -63,8 +62,10 @@ def simulation_of(name: str, items: int, events: int) -> Simulation:
     if name != "crowd":
         return simulation
     spot = {"lat": pl.lit(40.75), "lon": pl.lit(-73.95)}
-    crowd = Cohort(simulation.events.with_columns(**spot), simulation.users)
-    return replace(simulation, cohorts=[lambda: crowd], items=simulation.items.with_columns(**spot))
+    tables = {
+        table: getattr(simulation, table).with_columns(**spot) for table in ("events", "items")
+    }
+    return replace(simulation, **tables)
 
 
 def deploy(spec: Spec, settings: Settings, simulation: Simulation) -> Index:

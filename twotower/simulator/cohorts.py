@@ -1,5 +1,6 @@
 """A large market in cohorts of users, each drawn on its own and small enough to hold."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
@@ -44,6 +45,14 @@ def plan_cohorts(events: int, users: int) -> list[CohortPlan]:
         plans.append(CohortPlan(number, share, rows, users, first_visit))
         first_visit += visits_for(share)
     return plans
+
+
+def joined(cohorts: Sequence[Callable[[], Cohort]]) -> Cohort:
+    """All the cohorts, drawn and held as one."""
+    if len(cohorts) == 1:
+        return cohorts[0]()
+    events, users = zip(*(cohort() for cohort in cohorts), strict=True)
+    return Cohort(pl.concat(events).sort("created_at", maintain_order=True), pl.concat(users))
 
 
 def make_cohort(seed: int, scene: Scene, plan: CohortPlan) -> Cohort:

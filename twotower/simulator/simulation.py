@@ -16,7 +16,7 @@ import polars as pl
 import yaml
 
 from twotower.simulator import world
-from twotower.simulator.cohorts import Cohort, make_cohort, plan_cohorts
+from twotower.simulator.cohorts import Cohort, joined, make_cohort, plan_cohorts
 from twotower.simulator.eaters import make_cravings, make_eaters, make_neighbourhoods
 from twotower.simulator.stores import SHIFTS, make_stores
 from twotower.simulator.timeline import SLOT, make_timeline
@@ -30,7 +30,7 @@ from twotower_core.spec import Spec
 Format = Literal["parquet", "csv"]
 
 
-@dataclass(frozen=True)
+@dataclass(init=False)
 class Simulation:
     """The tables as a company would export them.
 
@@ -43,6 +43,20 @@ class Simulation:
     shelves: pl.DataFrame | None
     timetable: Ints | None  # Each item's, among `world.TIMETABLES`.
 
+    def __init__(
+        self,
+        cohorts: Sequence[Callable[[], Cohort]],
+        items: pl.DataFrame,
+        shelves: pl.DataFrame | None,
+        timetable: Ints | None,
+        **replaced: pl.DataFrame,
+    ) -> None:
+        """`replaced` lets `dataclasses.replace` take `events` and `users` too."""
+        if replaced:
+            everyone = joined(cohorts)._replace(**replaced)
+            cohorts = [lambda: everyone]
+        self.cohorts, self.items, self.shelves, self.timetable = cohorts, items, shelves, timetable
+
     @property
     def events(self) -> pl.DataFrame:
         return self._everyone.events
@@ -53,8 +67,7 @@ class Simulation:
 
     @cached_property
     def _everyone(self) -> Cohort:
-        events, users = zip(*(cohort() for cohort in self.cohorts), strict=True)
-        return Cohort(pl.concat(events).sort("created_at", maintain_order=True), pl.concat(users))
+        return joined(self.cohorts)
 
     @cached_property
     def hours(self) -> pl.DataFrame | None:

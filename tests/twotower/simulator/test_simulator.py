@@ -1,5 +1,6 @@
 import hashlib
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -58,6 +59,16 @@ def test_cohorts_add_up_to_one_market(events, users):
     market, within = reach_of_sessions(simulation)
     sessions = market.sessions
     assert within.mask[owners_of(sessions.offsets), market.log.item[sessions.events]].all()
+
+
+@pytest.mark.usefixtures("small_cohorts")
+@pytest.mark.parametrize("events", [400, 1000])
+def test_its_events_can_be_replaced(tmp_path, events):
+    whole = simulate(events, end=END)
+    fewer = replace(whole, events=whole.events.head(50))
+    fewer.write(tmp_path)
+    assert_frame_equal(pl.read_parquet(tmp_path / "events.parquet"), whole.events.head(50))
+    assert_frame_equal(fewer.users, whole.users)
 
 
 def test_writing_takes_no_more_memory_for_more_events(tmp_path, monkeypatch):
