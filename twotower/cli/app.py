@@ -8,6 +8,7 @@ import typer
 from twotower.cli import operating, running, serving
 from twotower_core.errors import TwotowerError, redacted_exceptions
 from twotower_core.redaction import redact_logs
+from twotower_core.runtime.garbage import collect_rarely
 
 app = typer.Typer(
     help="Turn an order log and a catalogue into a live, location-aware recommendation service.",
@@ -31,6 +32,12 @@ for panel, commands in {
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
+
+
+@app.callback()
+def _before_any_command(context: typer.Context) -> None:
+    if context.invoked_subcommand != "serve":  # Rarer collections are longer, and requests wait.
+        collect_rarely()
 
 
 def main() -> None:
