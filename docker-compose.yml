@@ -181,7 +181,7 @@ services:
 
   scheduler:
     <<: *airflow
-    command: [airflow, scheduler, --skip-serve-logs]
+    command: [python, -m, twotower.local.scheduler, --skip-serve-logs]
     depends_on:
       airflow: {condition: service_healthy}
       milvus: {condition: service_healthy}

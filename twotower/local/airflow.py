@@ -12,6 +12,7 @@ from typing import Any
 
 import requests
 
+from twotower.local import scheduler
 from twotower.local.services import PYTHON, Service, address, local_session
 from twotower_core.privacy import LOOPBACK, PRIVATE_AIRFLOW
 from twotower_core.settings import Settings
@@ -105,4 +106,6 @@ class Airflow:
         }
         log = self.settings.folder("logs") / f"airflow-{arguments[0]}.log"
         command = [*PYTHON, "airflow", *arguments]
+        if arguments[0] == "scheduler":
+            command = [*PYTHON, scheduler.__name__, *arguments[1:]]
         return Service(f"Airflow's {arguments[0]}", command, environment, log, health)
