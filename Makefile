@@ -6,6 +6,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
+# Without bytecode, each of the tests' many processes compiles the project again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test quick lint constraints
 
 install: .venv/installed

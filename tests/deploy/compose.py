@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -130,6 +131,10 @@ class Stack(ExitStack):
                 return client.connect_ex(("127.0.0.1", self.ports[19530])) == 0
         name, *arguments = SERVICES[service]["healthcheck"]["test"][1:]
         check = [program(name), *map(self.local, arguments)]
-        return not subprocess.run(
+        began = time.monotonic()
+        failed = subprocess.run(
             check, env=self.environment(service), capture_output=True
         ).returncode
+        if failed:  # Some checks take seconds of CPU, which the service needs in order to start.
+            time.sleep(time.monotonic() - began)
+        return not failed

@@ -48,7 +48,7 @@ def test_a_retrain_is_cancelled_killed_and_rejoined_and_then_serves(
         shutil.move(tmp_path / "events.parquet", bucket)
         stack.start("postgres", "redis", "s3", "milvus", "ray-head")
         stack.start("ray-worker", "mlflow", "airflow-database")
-        stack.start("airflow", "scheduler", "dag-processor", "api")
+        stack.start("airflow", "api", "dag-processor", "scheduler")
         settings = stack.settings("scheduler")
         airflow = settings["AIRFLOW__API__BASE_URL"]
         passwords = stack.folder / "state/airflow/simple_auth_manager_passwords.json.generated"

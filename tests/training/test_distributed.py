@@ -9,7 +9,7 @@ import pytest
 from twotower_training.evaluation.scoring import evaluate
 from twotower_training.evaluation.splitting import default_split
 from twotower_training.examples import prepare
-from twotower_training.loop import TrainedModel, fit
+from twotower_training.loop import TrainedModel
 
 WORKER = """
 import shutil, sys
@@ -29,7 +29,7 @@ distributed.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_two_workers_stay_in_step_and_reach_the_recall_of_one(market, tmp_path):
+def test_two_workers_stay_in_step_and_reach_the_recall_of_one(market, trained_model, tmp_path):
     split = default_split(market)
     prepare(market, split, tmp_path / "examples")
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -44,7 +44,7 @@ def test_two_workers_stay_in_step_and_reach_the_recall_of_one(market, tmp_path):
             process.kill()
 
     assert (tmp_path / "state 0").read_bytes() == (tmp_path / "state 1").read_bytes()
-    releases = {"one": fit(market, split).scored, "two": TrainedModel.load(tmp_path / "out").scored}
+    releases = {"one": trained_model.scored, "two": TrainedModel.load(tmp_path / "out").scored}
     outcomes = evaluate(market, split, releases).outcomes
     one, two = (outcomes[name]["recall@10"].mean() for name in releases)
     assert two == pytest.approx(one, abs=0.03)

@@ -9,6 +9,7 @@ import yaml
 
 from tests.conftest import END
 from twotower import Project, RecommendRequest
+from twotower_serving.index.milvus import lite
 
 EARLY = END - timedelta(days=12)
 
@@ -22,6 +23,9 @@ class Shop:
     @property
     def project(self):
         return Project(self.path)
+
+    def copy_to(self, folder):
+        return Shop(shutil.copytree(self.path.parent, folder / "shop") / self.path.name)
 
     def table(self, name):
         return pl.read_parquet(self.path.with_name(f"{name}.parquet"))
@@ -53,17 +57,26 @@ class Shop:
 
 
 @pytest.fixture(scope="session")
-def early_shop(simulation, tmp_path_factory):
+def early_shop(simulation, training_once, tmp_path_factory):
     """Version 1 is live, and twelve days of newer events have been exported since."""
     shop = Shop(simulation.write(tmp_path_factory.mktemp("shop")))
     shop.configure(gate={"min_sessions": 100})
     events = shop.table("events")
     shop.export("events", events.filter(pl.col("created_at") < EARLY))
-    shop.run()
+    with training_once():
+        shop.run()
     shop.export("events", events)
     return shop
 
 
 @pytest.fixture
-def shop(early_shop, tmp_path):
-    return Shop(shutil.copytree(early_shop.path.parent, tmp_path / "shop") / early_shop.path.name)
+def shop(early_shop, training_once, tmp_path):
+    with training_once():
+        yield early_shop.copy_to(tmp_path)
+
+
+@pytest.fixture
+def one_milvus(shop):
+    """Keeps the shop's Milvus up, as a server would, so that each command need not start it."""
+    with lite.connect(shop.project.settings):
+        yield

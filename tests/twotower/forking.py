@@ -2,10 +2,10 @@
 
 import multiprocessing
 
+from twotower.local.scheduler import LIBRARIES
+
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    ["torch", "mlflow.pyfunc", "pymilvus", "great_expectations", "feast"]
-)
+PROCESSES.set_forkserver_preload([*LIBRARIES, "pymilvus", "polars", "pytest", "hypothesis"])
 
 
 def in_a_process(function, *arguments):

@@ -69,11 +69,11 @@ def test_a_run_on_two_workers_survives_a_kill_stays_on_loopback_and_leaves_nothi
     assert "htons(53)" not in text
 
 
-def test_kill_9_of_the_caller_ends_ray_and_the_next_call_resumes(market, tmp_path):
+def test_kill_9_of_the_caller_ends_ray_and_the_next_call_resumes(market, trained_model, tmp_path):
     from tests.training.ray.trap import Trap
     from twotower_training.evaluation.splitting import default_split
     from twotower_training.examples import prepare
-    from twotower_training.loop import TrainedModel, fit
+    from twotower_training.loop import TrainedModel
 
     trap, family = Trap(tmp_path / "trap"), Family()
     prepare(market, default_split(market), tmp_path / "examples")
@@ -99,7 +99,7 @@ train_on_ray(Path("examples"), Path("out"), spec, settings, run_id="1", progress
     trap.open()
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **options)
     assert trap.starts() == ["0/1 fresh", "0/1 resumed"]
-    unbroken = fit(market, default_split(market)).record.curve
+    unbroken = trained_model.record.curve
     resumed = TrainedModel.load(tmp_path / "out").record.curve
     assert [p.validation for p in resumed] == pytest.approx([p.validation for p in unbroken])
     assert not list(tmp_path.glob("ray-*"))

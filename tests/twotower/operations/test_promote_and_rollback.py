@@ -17,6 +17,14 @@ from twotower.pipeline.runner import run_step
 from twotower_serving.registry.promotion_history import Promotion, Promotions
 from twotower_serving.registry.versions import Registry
 
+# `twotower`, with a server that looks at the alias every 0.1 s and not every two.
+EAGER_COMMAND = """
+from unittest import mock
+from twotower.cli import main
+with mock.patch("twotower_serving.retrieval.reloader._POLL_SECONDS", 0.1):
+    main()
+"""
+
 
 def history(*moves, deleted=()):
     """`"2"` is a promotion of version 2, and `"-2"` a rollback to it."""
@@ -57,7 +65,23 @@ def published(project):
     return {each.to_dict()["release"][0] for each in lookups}
 
 
+@pytest.fixture(scope="module")
+def three_versions(early_shop, training_once, tmp_path_factory):
+    shop = early_shop.copy_to(tmp_path_factory.mktemp("retrained"))
+    with training_once():
+        shop.run()
+        shop.run()
+    return shop
+
+
+@pytest.fixture
+def retrained(three_versions, tmp_path):
+    """A shop in which the gate has promoted versions 1, 2 and 3."""
+    return three_versions.copy_to(tmp_path)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_milvus")
 def test_published_vectors_follow_every_move_of_the_alias(shop):
     project = shop.project
     shop.run()
@@ -75,10 +99,8 @@ def test_published_vectors_follow_every_move_of_the_alias(shop):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("alias_moved", [False, True])
-def test_a_killed_rollback_is_finished_by_running_it_again(shop, monkeypatch, alias_moved):
-    project = shop.project
-    shop.run()
-    shop.run()
+def test_a_killed_rollback_is_finished_by_running_it_again(retrained, monkeypatch, alias_moved):
+    project = retrained.project
 
     def point_and_die(registry, alias, version, point=Registry.point):
         if alias_moved:
@@ -96,10 +118,8 @@ def test_a_killed_rollback_is_finished_by_running_it_again(shop, monkeypatch, al
 
 
 @pytest.mark.slow
-def test_deleting_champions_in_mlflow_breaks_neither_runs_nor_rollback(shop):
-    project = shop.project
-    shop.run()
-    shop.run()
+def test_deleting_champions_in_mlflow_breaks_neither_runs_nor_rollback(retrained):
+    project = retrained.project
     project.registry._client.delete_model_version(project.spec.name, "2")
     project.refresh()
 
@@ -109,7 +129,7 @@ def test_deleting_champions_in_mlflow_breaks_neither_runs_nor_rollback(shop):
         pytest.raises(KeyboardInterrupt),
     ):
         project.rollback()
-    assert project.rollback() == shop.feed()["release"] == "1"
+    assert project.rollback() == retrained.feed()["release"] == "1"
 
 
 def test_a_rollback_holds_until_the_next_promotion():
@@ -118,6 +138,7 @@ def test_a_rollback_holds_until_the_next_promotion():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_milvus")
 def test_50_moves_under_load_give_no_error_and_no_mixed_answer(shop):
     project = shop.project
     shop.run()
@@ -141,11 +162,11 @@ def test_50_moves_under_load_give_no_error_and_no_mixed_answer(shop):
                 serving.append(answer["release"])
 
     def wait_until_serving(version):
-        while serving[-1:] != [version]:
+        while serving[-10:] != [version] * 10:
             assert not any(client.done() and not client.result() for client in clients)
             time.sleep(0.01)
 
-    command = [sys.executable, "-m", "twotower", "serve", shop.path, "--port", str(port)]
+    command = [sys.executable, "-c", EAGER_COMMAND, "serve", shop.path, "--port", str(port)]
     with subprocess.Popen(command) as server, ThreadPoolExecutor() as pool:
         try:
             wait_for_port(port, server)

@@ -14,7 +14,6 @@ from tests.twotower.forking import in_a_process
 from twotower import Project, TwotowerError
 from twotower.pipeline.pipelines import PIPELINES, Step
 from twotower.pipeline.runner import run_step
-from twotower_serving.index.milvus import lite
 
 pytestmark = pytest.mark.slow
 
@@ -39,22 +38,22 @@ def run_without_space(spec, most_bytes):
     Project(spec).run(local=True)
 
 
+@pytest.mark.usefixtures("one_milvus")
 def test_kill_9_in_every_step(shop):
     before = shop.feed()
-    with lite.connect(shop.project.settings):
-        for step in (each.name for each in PIPELINES["retrain"]):
-            at_rename = 3 if step == "validate" else 2
-            assert in_a_process(die_in_step, shop.path, step, at_rename) == -signal.SIGKILL, step
-            feed = shop.feed()
-            if step in ("promote", "publish", "tidy"):
-                assert feed["release"] == "2"
-            else:
-                assert (feed["release"], feed["items"]) == ("1", before["items"]), step
-            if step != "tidy":
-                run_step(shop.path, "retrain", "fragile", Step[step], cutoff=None, local=True)
+    for step in (each.name for each in PIPELINES["retrain"]):
+        at_rename = 3 if step == "validate" else 2
+        assert in_a_process(die_in_step, shop.path, step, at_rename) == -signal.SIGKILL, step
+        feed = shop.feed()
+        if step in ("promote", "publish", "tidy"):
+            assert feed["release"] == "2"
+        else:
+            assert (feed["release"], feed["items"]) == ("1", before["items"]), step
+        if step != "tidy":
+            run_step(shop.path, "retrain", "fragile", Step[step], cutoff=None, local=True)
 
-        assert shop.project.registry.aliases() == {"champion": "2", "challenger": "2"}
-        assert shop.run().version == shop.feed()["release"] == "3"
+    assert shop.project.registry.aliases() == {"champion": "2", "challenger": "2"}
+    assert shop.run().version == shop.feed()["release"] == "3"
 
 
 def test_a_disk_that_fills_up(shop):
@@ -74,6 +73,7 @@ def test_two_runs_at_once_take_turns(shop):
     assert shop.feed()["release"] == "3"
 
 
+@pytest.mark.usefixtures("one_milvus")
 def test_a_corrupt_release_is_neither_promoted_nor_in_the_way(shop):
     shop.configure(gate={"approval": "manual"})
     project, record = shop.project, shop.run()
@@ -89,6 +89,7 @@ def test_a_corrupt_release_is_neither_promoted_nor_in_the_way(shop):
     assert shop.run().version == shop.feed()["release"] == "3"
 
 
+@pytest.mark.usefixtures("one_milvus")
 def test_a_champion_whose_files_are_gone_does_not_block_its_successor(shop):
     for folder in ("releases", "mlflow/artifacts"):
         shutil.rmtree(shop.project.settings.home / folder)

@@ -17,6 +17,7 @@ def ids(feed):
     return [item["id"] for item in feed["items"]]
 
 
+@pytest.mark.usefixtures("one_milvus")
 def test_a_challenger_is_compared_only_on_sessions_that_are_new_to_the_champion(shop):
     shop.configure(training={"warm_start": True}, evaluation={"holdout": 0.4})
     project = shop.project
@@ -64,6 +65,7 @@ def test_a_refusal_keeps_the_champion_and_explains_itself(shop, cli, monkeypatch
     assert shop.feed()["items"] == before
 
 
+@pytest.mark.usefixtures("one_milvus")
 def test_approval_rollback_and_the_hold(shop, cli):
     project = shop.project
     with pytest.raises(InputError, match="no earlier champion"):
@@ -138,6 +140,7 @@ def test_a_copied_home_keeps_its_artifacts_to_itself(shop):
     assert project.report().read_text().startswith("<!")
 
 
+@pytest.mark.usefixtures("one_milvus")
 def test_a_worse_setting_is_refused_even_with_no_new_session(shop):
     shop.run()
     shop.configure(model={"history": 1, "dimensions": 2})

@@ -11,7 +11,6 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -20,6 +19,7 @@ import yaml
 
 from tests.conftest import END
 from tests.twotower.forking import in_a_process
+from tests.twotower.pipeline.traces import search_for
 from twotower import InputError, Project, RecommendRequest, RefusedError
 from twotower.simulator import simulate
 from twotower_core.data.clock import to_micros
@@ -82,17 +82,6 @@ def die_during(path, operation, at_rename):
         operate(path, operation)
 
 
-def search_for(users, home):
-    """Fail if any file holds one of the ids, as bytes, inside Parquet or cut into words."""
-    for file in filter(Path.is_file, home.rglob("*")) if users else ():
-        content = file.read_bytes()
-        if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
-            content += repr(pl.read_parquet(file, glob=False).rows()).encode()
-        for user in users:
-            assert user.encode() not in content, file
-            assert f"'{user.rpartition('-')[2]}'".encode() not in content, file
-
-
 class Operator:
     """Does things to a home, and keeps its own account of what should be live."""
 
@@ -116,6 +105,7 @@ class Operator:
         self.erased, self.closed, self.live = frozenset(), set(), self.log.clear()
         self.histories, self.catalogues = [], []  # The tables that each may be from.
         self.made_from, self.approved, self.champion = {}, set(), None
+        self.readings = {}
         self.export()
         self.retrain()
 
@@ -245,7 +235,8 @@ class Operator:
 
     def check_erasures(self):
         # Closing a SQLite file here would drop the locks of this process's own connections.
-        assert in_a_process(search_for, self.erased, self.project.settings.home) == 0
+        if self.erased:
+            assert in_a_process(search_for, self.erased, self.project.settings.home) == 0
 
     def _tables(self):
         return Tables(next(self.clock), self.events, self.items, self.erased)
@@ -280,24 +271,24 @@ class Operator:
                 newer if newer and len(newer) == len(self.catalogues) else [own, *newer]
             )
 
-    def _market(self, signature, tables):
-        frames = {"events.parquet": tables.events, "items.parquet": tables.items}
+    def _market(self, signature, tables, live, erased):
         spec = self.project.spec.under(signature)
-        dataset = read_dataset(spec, frames=frames).dataset
+        key = spec.model_dump_json(), tables, live.height  # Live events are only ever added.
+        if key not in self.readings:
+            exported = pl.concat([tables.events, live])
+            frames = {"events.parquet": exported, "items.parquet": tables.items}
+            self.readings[key] = read_dataset(spec, frames=frames).dataset
+        dataset = self.readings[key]
         events, users = dataset.events, dataset.users
-        erased = list(tables.erased)
         kept = (
-            events.filter(~pl.col("user").is_in(erased)),
-            users.filter(~pl.col("id").is_in(erased)),
+            events.filter(~pl.col("user").is_in(list(erased))),
+            users.filter(~pl.col("id").is_in(list(erased))),
         )
         return Market(spec, replace(dataset, events=kept[0], users=kept[1]))
 
     def _expected(self, release, histories, catalogue):
-        events = pl.concat([histories.events, self.live])
-        known = self._market(
-            release.signature, replace(histories, events=events, erased=self.erased)
-        )
-        shown = self._market(release.signature, catalogue)
+        known = self._market(release.signature, histories, self.live, self.erased)
+        shown = self._market(release.signature, catalogue, self.live.clear(), catalogue.erased)
         people, log, count = self.regulars, known.log, self.regulars.height
         positions = pl.int_range(len(log.user_ids), eager=True)
         user = people["customer_id"].replace_strict(log.user_ids, positions, default=-1).to_numpy()

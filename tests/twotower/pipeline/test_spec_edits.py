@@ -1,6 +1,5 @@
 """An edit to the signature changes no live answer until a model trained under it is promoted."""
 
-import shutil
 from contextlib import closing, suppress
 from datetime import timedelta
 
@@ -9,7 +8,6 @@ import pytest
 
 from tests.conftest import END
 from tests.services import free_port
-from tests.twotower.conftest import Shop
 from twotower import InputError, RecommendRequest, RefusedError
 from twotower_serving.retrieval.reloader import ReleaseReloader
 
@@ -74,8 +72,7 @@ def feeds(shop, alias="champion"):
 @pytest.fixture(scope="module")
 def fresh(early_shop, tmp_path_factory):
     """Version 1's feeds under its own spec, once it has taken in the newest export."""
-    folder = shutil.copytree(early_shop.path.parent, tmp_path_factory.mktemp("unedited") / "shop")
-    shop = Shop(folder / early_shop.path.name)
+    shop = early_shop.copy_to(tmp_path_factory.mktemp("unedited"))
     stale = feeds(shop)
     shop.project.refresh()
     assert feeds(shop) != stale
@@ -100,6 +97,7 @@ def test_a_refresh_keeps_the_champion_fresh_under_its_own_signature(shop, fresh,
     assert feeds(shop) == fresh
 
 
+@pytest.mark.usefixtures("one_milvus")
 def test_a_challenger_a_rollback_and_an_old_version_each_get_their_own_data(shop, fresh):
     shop.project.refresh()
     original = shop.path.read_text()
@@ -133,6 +131,7 @@ def test_a_challenger_a_rollback_and_an_old_version_each_get_their_own_data(shop
 
 
 @pytest.mark.parametrize("gone", ["a column", "a kind"])
+@pytest.mark.usefixtures("one_milvus")
 def test_without_the_champions_inputs_a_refresh_stops_and_a_retrain_waits(shop, fresh, gone):
     shop.project.refresh()
     if gone == "a column":
@@ -156,6 +155,7 @@ def test_without_the_champions_inputs_a_refresh_stops_and_a_retrain_waits(shop, 
     assert shop.feed()["release"] == "2"
 
 
+@pytest.mark.usefixtures("one_milvus")
 def test_a_server_does_not_follow_the_alias_to_a_version_with_an_old_catalogue(shop):
     shop.export("items", shop.table("items").drop("rating"))
     shop.edit("items", features={"cuisine": "category"})

@@ -28,7 +28,7 @@ def train_on_ray(
     Called again with the same run and arrays, it resumes from the last checkpoint, or rejoins the
     job if a cluster is still running it.
     """
-    name = f"{spec.name}-{_fingerprint(folder, run_id)}"
+    name = f"{spec.name}-{fingerprint(folder, run_id)}"
     if settings.ray_address:
         from twotower_training.ray.cluster import cluster_job, submitted
 
@@ -56,7 +56,7 @@ def train_on_ray(
     job.storage.rm(job.work, recursive=True)
 
 
-def _fingerprint(folder: Path, run_id: str) -> str:
+def fingerprint(folder: Path, run_id: str) -> str:
     """A digest of a run and its arrays, for a name: Ray resumes any run of the same name."""
     digest = hashlib.sha256(run_id.encode())
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
