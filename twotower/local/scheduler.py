@@ -11,7 +11,7 @@ from importlib import import_module
 
 from twotower_core.runtime.garbage import collect_rarely
 
-# Importing these must start no pool of threads, which a fork would lose. Our own modules may.
+# The steps themselves are left out: they start polars's threads, which a fork would lose.
 LIBRARIES = (
     "twotower_serving.registry.versions",  # It sets MLflow's defaults, so it comes first.
     "torch",

@@ -22,6 +22,6 @@ def for_arrow(storage: AbstractFileSystem) -> PyFileSystem:
     return PyFileSystem(_Handler(storage))
 
 
-class _Handler(FSSpecHandler):
+class _Handler(FSSpecHandler):  # type: ignore[misc]
     def create_dir(self, path: str, recursive: bool) -> None:
         make_folder(self.fs, path)
