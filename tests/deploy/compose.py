@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 
 import yaml
 
+from tests.postgres import postgres_command
 from tests.services import PATH, ROOT, eventually, free_ports, program
 from twotower_core.privacy import private_ray
 from twotower_core.runtime.child_process import ask_to_stop, child_process
@@ -101,25 +102,13 @@ class Stack(ExitStack):
         if service == "ray-worker":
             return [sys.executable, "-c", SECOND_RAY_NODE, self.local("ray-head:6380")]
         if service == "postgres":
-            return [*self._postgres(), *arguments]
+            return [
+                *postgres_command(self.folder / "postgres", self.variables["POSTGRES_PASSWORD"]),
+                *arguments,
+            ]
         if service == "redis":
             arguments += ["--dir", self.folder]
         return [program(name), *arguments]
-
-    def _postgres(self):
-        """What the image's entry point does. PostgreSQL refuses to run as root."""
-        binaries = Path(program("initdb")).resolve().parent
-        home = self.folder / "postgres"
-        home.mkdir()
-        (home / "password").write_text(self.variables["POSTGRES_PASSWORD"])
-        unprivileged = []
-        if os.geteuid() == 0:
-            shutil.chown(home, "nobody")
-            unprivileged = [program("setpriv"), "--reuid=nobody", "--regid=65534", "--clear-groups"]
-        login = ["-U", "postgres", "--auth=scram-sha-256", f"--pwfile={home / 'password'}"]
-        initdb = [binaries / "initdb", "--no-sync", "-E", "UTF8", *login, home / "data"]
-        subprocess.run([*unprivileged, *initdb], cwd=home, check=True, capture_output=True)
-        return [*unprivileged, binaries / "postgres", "-D", home / "data", "-k", home]
 
     def _ready(self, service):
         status = self.keepers[service].poll()

@@ -191,13 +191,13 @@ def _is_number(node: Node) -> bool:
 
 def _text(table: RawTable, name: str) -> pl.Series:
     column = table.raw[name]
-    return table.labels(name) if column.dtype in (pl.String, pl.Categorical) else column
+    return table.labels(name) if isinstance(column.dtype, pl.String | pl.Categorical) else column
 
 
 def _value(table: RawTable, name: str) -> pl.Series:
     """Text files have no types, so a column has the one that most of its cells have."""
     column = table.raw[name]
-    if column.dtype not in (pl.String, pl.Categorical):
+    if not isinstance(column.dtype, pl.String | pl.Categorical):
         return _on_wall(column, table)
     column = column.cast(pl.String)
     sample = column.filter(~cells.is_placeholder(column)).head(_SAMPLE)

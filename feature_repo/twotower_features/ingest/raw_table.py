@@ -149,12 +149,22 @@ class RawTable:
         clean = pl.DataFrame([*self.clean, *named])
         return replace(self, clean=clean, values={**self.values, **values})
 
+    def add_each(self, *reads: Callable[[Self], Mapping[str, pl.Series | Coded]]) -> Self:
+        """`add` the columns that some functions read, at once. They may warn, but not set aside."""
+        tables = [replace(self, rejects=Rejects()) for _ in reads]
+        found = side_by_side(lambda at: reads[at](tables[at]), range(len(reads)), len(self))
+        self.rejects.warnings.extend(each for table in tables for each in table.rejects.warnings)
+        return self.add(**{name: column for columns in found for name, column in columns.items()})
+
     def decoded(self, rows: pl.Series | None = None, *names: str) -> pl.DataFrame:
         """`clean`, or some of its rows and columns, with values in place of codes."""
 
         def column(name: str) -> pl.Series:
-            cells = self.clean[name] if rows is None else self.clean[name].rechunk().gather(rows)
-            return self.values[name].gather(cells).alias(name) if name in self.values else cells
+            cells, values = self.clean[name], self.values.get(name)
+            if values is not None and cells.has_nulls():  # Nulls make gathering slow.
+                cells, values = cells.fill_null(len(values)), values.extend_constant(None, 1)
+            cells = cells if rows is None else cells.rechunk().gather(rows)
+            return cells if values is None else values.rechunk().gather(cells).alias(name)
 
         count = self.clean.height if rows is None else len(rows)
         return pl.DataFrame(side_by_side(column, names or self.clean.columns, count))

@@ -19,7 +19,7 @@ def assert_coded_right(column):
 
 @given(
     cells=st.lists(st.none() | st.text("1.0 é", max_size=3), max_size=300),
-    dtype=st.sampled_from([pl.String, pl.Categorical]),
+    dtype=st.sampled_from([pl.String, pl.Categorical(pl.Categories.random())]),
 )
 def test_codes_stand_for_the_converted_cells(cells, dtype):
     assert_coded_right(pl.Series(cells, dtype=dtype))

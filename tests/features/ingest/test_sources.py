@@ -14,8 +14,11 @@ import xlsxwriter
 
 from tests.features.ingest.exports import PLACE, read, spec_in
 from twotower_core.errors import InputError
+from twotower_core.spec import Spec
 from twotower_features.ingest.loader import read_table
 from twotower_features.ingest.reader import read_dataset
+from twotower_features.ingest.sources import text
+from twotower_features.ingest.values import side_by_side
 
 CLEAN = """\
 user_id,item,time,lat,lon,total,search
@@ -34,9 +37,9 @@ TYPED = pl.read_csv(CLEAN.encode(), try_parse_dates=True)
 
 
 def rewritten(change=lambda row: row, **dialect):
-    text = io.StringIO()
-    csv.writer(text, **dialect).writerows(map(change, csv.reader(io.StringIO(CLEAN))))
-    return text.getvalue()
+    content = io.StringIO()
+    csv.writer(content, **dialect).writerows(map(change, csv.reader(io.StringIO(CLEAN))))
+    return content.getvalue()
 
 
 def rows_of(reading):
@@ -63,6 +66,7 @@ SAVED = {
         lambda row: [*row, 'a "b" c'], doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL
     ),
     "separate accents": CLEAN.replace("é", "e\u0301"),
+    "padded cells": CLEAN.replace("u3,17850", "u3 ,\t17850").replace("007", "007\xa0"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "title rows": f'"Orders, March"\nExported,2024-05-01\n\n{CLEAN}',
@@ -217,3 +221,10 @@ def test_other_tables_allow_no_faults(tmp_path):
     assert "query" not in table
     with pytest.raises(InputError, match="row 3: `lat` is `north`, which is not a number"):
         table.numbers("lat")
+
+
+def test_threads_and_blocks_change_nothing(simulation, tmp_path, monkeypatch):
+    monkeypatch.setattr(side_by_side, "_WORTH_THREADS", 0)
+    monkeypatch.setattr(text, "_BLOCK", 50_000)
+    reading = read_dataset(Spec.load(simulation.write(tmp_path, "csv")))
+    assert reading.dataset.events.equals(simulation.dataset().events)

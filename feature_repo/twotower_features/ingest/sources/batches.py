@@ -1,7 +1,9 @@
 """The one way to read a table of the spec, wherever it lives: as batches of rows."""
 
 import re
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,7 @@ _USED_BY: dict[str, tuple[str, set[Form]]] = {
 }
 _NAMES_SHOWN = 10
 _FILES_SAMPLED = 20
+_AHEAD = 2  # Blocks of text that are parsed while the next is read.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,12 @@ class Batch:
     rows: pl.DataFrame  # The wanted columns that it has, with `ROW` and `FLAW`.
     is_sparse: bool  # It may leave out a column that is empty in all of its rows.
     continued_by: str | None  # A column of `rows` that a row repeats to continue the one above.
+
+
+@dataclass(frozen=True)
+class _Origin:
+    name: str
+    partitions: Mapping[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,52 +66,69 @@ class BatchReader:
 
         `key` is where the spec describes the source, and is empty if no spec does.
         """
+        types = {name: pl.Categorical(pl.Categories.random()) for name in self.categories}
+
+        def batch(origin: _Origin, grid: Grid, continues: str | None) -> Batch:
+            header = [
+                *grid.header,
+                *(each for each in origin.partitions if each not in grid.header),
+            ]
+            names = [*(filter(None, header) if everything else wanted), *filter(None, [continues])]
+            with format_errors(origin.name):
+                rows = select(grid, origin.name, names, source.missing, origin.partitions, types)
+            return Batch(origin.name, header, rows, grid.form in ("json", "database"), continues)
+
+        grids = self._with_continuation(key, source, wanted, everything)
+        pending: deque[Future[Batch]] = deque()
+        with ThreadPoolExecutor(_AHEAD) as threads:
+            for origin, grid, continues in grids:
+                pending.append(threads.submit(batch, origin, grid, continues))
+                while len(pending) > (_AHEAD if grid.form == "text" else 0):
+                    yield pending.popleft().result()
+            yield from (each.result() for each in pending)
+
+    def _with_continuation(
+        self, key: str, source: Source, wanted: Collection[str], everything: bool
+    ) -> Iterator[tuple[_Origin, Grid, str | None]]:
+        """The grids worth reading, each with the column that continues rows, once one is found."""
         sampled: set[str] = set()
         forms, continues = set(), None
         may_continue = everything or (isinstance(source, Events | Items) and not source.fill_down)
-        for name, partitions, grid in self._grids(key, source, wanted, everything):
-            is_empty = isinstance(grid.rows, pl.Series) and grid.rows.is_empty()
-            if not grid.header or (is_empty and grid.form in forms):
+        for origin, grid in self._grids(key, source, wanted, everything):
+            if not grid.header or (grid.is_empty and grid.form in forms):
                 continue
-            check_columns(len(grid.header), name)
+            check_columns(len(grid.header), origin.name)
             forms.add(grid.form)
-            header = [*grid.header, *(each for each in partitions if each not in grid.header)]
-            names = list(filter(None, header) if everything else wanted)
-            with format_errors(name):
-                if may_continue and name not in sampled:
+            if may_continue and not grid.is_empty and origin.name not in sampled:
+                with format_errors(origin.name):
                     continues = continued_by(grid)
-                    may_continue = not continues and len(sampled) < _FILES_SAMPLED - 1
-                extra = [continues] if continues else []
-                rows = select(
-                    grid, name, [*names, *extra], source.missing, partitions, self.categories
-                )
-            if rows.height:
-                sampled.add(name)
+                sampled.add(origin.name)
+                may_continue = not continues and len(sampled) < _FILES_SAMPLED
             self.warnings.extend(grid.warnings)
-            yield Batch(name, header, rows, grid.form in ("json", "database"), continues)
+            yield origin, grid, continues
         if forms and source.path not in self.frames:
             _refuse_unused_keys(key, source, forms)
 
     def _grids(
         self, key: str, source: Source, wanted: Collection[str], everything: bool
-    ) -> Iterator[tuple[str, Mapping[str, str | None], Grid]]:
+    ) -> Iterator[tuple[_Origin, Grid]]:
         name = without_credentials(source.path)
         if source.path in self.frames:
-            yield name, {}, frame_grid(self.frames[source.path])
+            yield _Origin(name), frame_grid(self.frames[source.path])
             return
         path = re.sub(r"^(sqlite|duckdb):///([^?]*).*", r"\2", expand(source.path))
         if is_database_url(path):
-            yield from ((name, {}, grid) for grid in server_grids(path, name, source.sql))
+            yield from ((_Origin(name), grid) for grid in server_grids(path, name, source.sql))
             return
         listing = find_files(path, self.folder)
         if listing.delta_table:
             grids = delta_grids(listing.delta_table, name, None if everything else wanted)
-            yield from ((name, {}, grid) for grid in grids)
+            yield from ((_Origin(name), grid) for grid in grids)
             return
         files, count = FileReader(key, source, wanted), 0
         for file, grid in files.grids(listing):
             count += 1
-            yield file.name, file.partitions, grid
+            yield _Origin(file.name, file.partitions), grid
         if others := files.passed_over:
             more = f" and {len(others) - _NAMES_SHOWN:,} more" if others[_NAMES_SHOWN:] else ""
             shown = ", ".join(others[:_NAMES_SHOWN]) + more

@@ -15,7 +15,7 @@ import pyarrow as pa
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.redaction import remember_address
 from twotower_features.ingest.sources.complaints import without_cells
-from twotower_features.ingest.sources.grid import BATCH_ROWS, Grid
+from twotower_features.ingest.sources.grid import BATCH_ROWS, NO_ROWS, Grid
 from twotower_features.ingest.values.nested import column_of
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def server_grids(url: str, name: str, sql: str | None) -> Iterator[Grid]:
         if not result.returns_rows:
             raise InputError(f"`sql` must be a query that gives rows of {name}.")
         header, row = list(result.keys()), 1
-        yield Grid.of_columns(header, [pl.Series([]) for _ in header], row, "database")
+        yield Grid.of_columns(header, [pl.Series([]) for _ in header], NO_ROWS, "database")
         for rows in result.partitions(_ROWS_AT_ONCE):
             columns = [column_of(values) for values in zip(*rows, strict=True)]
             yield Grid.of_columns(header, columns, row, "database")
@@ -106,7 +106,9 @@ def duckdb_grids(path: Path, name: str, sql: str | None) -> Iterator[Grid]:
             row = 1
             for batch in chain([reader.schema.empty_table()], reader):
                 columns = [_from_duckdb(column) for column in batch.columns]
-                yield Grid.of_columns(batch.schema.names, columns, row, "database")
+                yield Grid.of_columns(
+                    batch.schema.names, columns, row if batch.num_rows else NO_ROWS, "database"
+                )
                 row += batch.num_rows
     except duckdb.Error as error:
         if "lock" in str(error) and isinstance(error, duckdb.IOException):

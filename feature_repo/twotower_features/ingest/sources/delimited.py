@@ -10,6 +10,7 @@ from itertools import chain, pairwise
 import numpy as np
 import polars as pl
 
+from twotower_core.normalization import PADDING
 from twotower_features.ingest.sources.grid import ABOVE_HEADER, FLAWS, Grid
 from twotower_features.ingest.sources.headers import (
     ROWS_SEARCHED,
@@ -18,7 +19,7 @@ from twotower_features.ingest.sources.headers import (
     header_position,
     looks_like_data,
 )
-from twotower_features.ingest.sources.limits import MOST_COLUMNS, check_columns
+from twotower_features.ingest.sources.limits import LONGEST_CELL, MOST_COLUMNS, check_columns
 from twotower_features.ingest.sources.quoting import Dialect, Record, UnfinishedError, read_record
 from twotower_features.ingest.sources.text import lines_of
 from twotower_features.ingest.values.cells import without
@@ -32,11 +33,12 @@ _HEADER_CHARACTERS = 50 * MOST_COLUMNS
 class _Rows:
     """Some rows in standard quoting, one to a record, and no blank ones."""
 
-    text: str
+    text: bytes
     numbers: pl.Series
     next_number: int
     flaws: pl.Series | None = None
     doubts: tuple[str, ...] = ()
+    is_tidy: bool = False
     rest: str = ""  # The start of a record that goes on in the next block.
 
 
@@ -75,7 +77,7 @@ def delimited_grids(
     text = "".join(dialect.write(records[at][1]) + "\n" for at in above)
     numbers = pl.Series(above, dtype=pl.UInt32) + top
     flaws = pl.repeat(ABOVE_HEADER, len(above), dtype=FLAWS, eager=True)
-    rows = _Rows(text, numbers, top + position + 1, flaws)
+    rows = _Rows(text.encode(), numbers, top + position + 1, flaws)
     yield _grid(rows, header, dialect, name, is_last=False)
 
     body = chain(["\n".join([*lines[skipped:], below])], blocks)
@@ -105,15 +107,9 @@ def _widest(lines: list[str], at: int, name: str, among: str = _SEPARATORS) -> t
 
 def _standardized(text: str, dialect: Dialect, number: int, is_last: bool) -> _Rows:
     """The rows of some whole lines, of which the first has a given number."""
-    block = pl.Series([text])
-    is_standard = '"' not in text or block.str.contains(f"^(?:{dialect.standard_line}\n)*$")[0]
-    is_standard &= "\\" not in text or "\\\n" not in text
-    blank = f"{dialect.blank_line}\n"
-    if is_standard and not (re.match(blank, text) or block.str.contains(f"\n{blank}")[0]):
-        end = number + text.count("\n")
-        return _Rows(text, pl.int_range(number, end, dtype=pl.UInt32, eager=True), end)
-
-    lines = block.str.split("\n")[0].head(-1)
+    if rows := _as_they_are(text, dialect, number):
+        return rows
+    lines = pl.Series([text]).str.split("\n")[0].head(-1)
     is_blank = lines.str.contains(f"^{dialect.blank_line}$").to_numpy()
     is_odd = ~lines.str.contains(f"^{dialect.standard_line}$") | lines.str.ends_with("\\")
     if '\\"' in text:
@@ -142,18 +138,46 @@ def _standardized(text: str, dialect: Dialect, number: int, is_last: bool) -> _R
         lines = lines.scatter(list(records), [dialect.write(each) for each in records.values()])
         flaws = flaws.scatter(list(records), [each.flaw for each in records.values()])
     return _Rows(
-        lines.filter(kept).str.join("\n")[0],
+        lines.filter(kept).str.join("\n")[0].encode(),
         pl.Series(numbers[kept], dtype=pl.UInt32),
         number + int(starts_row.sum()),
         flaws.filter(kept),
         tuple(f"row {numbers[at]} {each.doubt}" for at, each in records.items() if each.doubt),
-        rest,
+        rest=rest,
     )
+
+
+def _as_they_are(text: str, dialect: Dialect, number: int) -> _Rows | None:
+    """The rows of some lines, if each line is a row in standard quoting."""
+    has_quotes = '"' in text
+    if "\\" in text and "\\\n" in text:
+        return None
+    if has_quotes and not pl.Series([text]).str.contains(f"^(?:{dialect.standard_line}\n)*$")[0]:
+        return None
+    data = text.encode()
+    codes = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero(codes == ord("\n"))
+    edges = np.zeros(256, bool)
+    edges[list(f' \t\n"{dialect.separator}'.encode())] = True
+    if edges[codes[np.append(0, ends + 1)[:-1]]].any():
+        blank = f"{dialect.blank_line}\n"
+        if re.match(blank, text) or pl.Series([text]).str.contains(f"\n{blank}")[0]:
+            return None
+
+    spaces = np.flatnonzero(codes == ord(" ")) if " " in text else ends[:0]
+    is_tidy = not (
+        any(each in text for each in set(PADDING) - {" ", "\n", dialect.separator})
+        or (edges[codes[spaces - 1]] | edges[codes[spaces + 1]]).any()
+        or (has_quotes and '""' in text)
+        or np.diff(ends, prepend=0).max(initial=0) > LONGEST_CELL
+    )
+    numbers = pl.int_range(number, number + len(ends), dtype=pl.UInt32, eager=True)
+    return _Rows(data, numbers, number + len(ends), is_tidy=is_tidy)
 
 
 def _grid(rows: _Rows, header: list[str], dialect: Dialect, name: str, *, is_last: bool) -> Grid:
     cells = pl.scan_csv(
-        rows.text.encode(),
+        rows.text,
         has_header=False,
         separator=dialect.separator,
         schema={str(at): pl.String for at in range(len(header) + 1)},
@@ -163,4 +187,4 @@ def _grid(rows: _Rows, header: list[str], dialect: Dialect, name: str, *, is_las
         raise_if_empty=False,
     )
     warnings = tuple(f"{name} {doubt}." for doubt in rows.doubts[:1])
-    return Grid(header, cells, rows.numbers, rows.flaws, "text", is_last=is_last, warnings=warnings)
+    return Grid(header, cells, rows.numbers, rows.flaws, "text", is_last, warnings, rows.is_tidy)

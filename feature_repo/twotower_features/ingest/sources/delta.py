@@ -8,7 +8,7 @@ import polars as pl
 
 from twotower_core.errors import InputError, TwotowerError
 from twotower_features.ingest.sources.complaints import without_cells
-from twotower_features.ingest.sources.grid import BATCH_ROWS, Grid, numbered
+from twotower_features.ingest.sources.grid import BATCH_ROWS, NO_ROWS, Grid, numbered
 from twotower_features.ingest.sources.headers import squashed
 
 # One stream, so that the rows come in the same order each time.
@@ -35,7 +35,7 @@ def delta_grids(location: str, name: str, wanted: Collection[str] | None) -> Ite
         columns = [field.name for field in table.schema().fields if squashed(field.name) in tops]
         has_all = tops and tops == set(map(squashed, columns))
         reader = table.scan(columns if has_all else None, session_config=_SCAN)
-        yield Grid.of(pl.LazyFrame(schema=pl.Schema(reader.schema)))
+        yield Grid.of(pl.LazyFrame(schema=pl.Schema(reader.schema)), NO_ROWS)
         yield from numbered(map(pl.DataFrame, reader))
     except Exception as error:  # Those of the stream have no class of their own.
         if re.search(_MAY_PASS, str(error)):

@@ -9,6 +9,7 @@ import polars as pl
 from twotower_features.ingest.values.nested import fields_of
 
 BATCH_ROWS = 1 << 20
+NO_ROWS = pl.Series(dtype=pl.UInt32)
 
 # Why a row cannot be used as it stands.
 OVERFLOW = "with more cells than the header"
@@ -24,7 +25,7 @@ Form = Literal["text", "workbook", "json", "typed", "database"]
 
 @dataclass(frozen=True)
 class Grid:
-    """`cells` can be collected until the reader is asked for the next grid."""
+    """But for text, `cells` can be collected only until the reader is asked for another grid."""
 
     header: list[str]
     cells: pl.LazyFrame  # Named by position. A column past the header holds any overflow.
@@ -33,6 +34,12 @@ class Grid:
     form: Form = "typed"
     is_last: bool = True  # What people edit may end in a row of totals.
     warnings: tuple[str, ...] = ()
+    is_tidy: bool = False  # No cell is padded, empty text or too long, so none need be looked at.
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is known to have a header and no rows."""
+        return isinstance(self.rows, pl.Series) and self.rows.is_empty()
 
     @classmethod
     def of(cls, frame: pl.LazyFrame, rows: pl.Series | int = 1, form: Form = "typed") -> Self:
@@ -43,7 +50,11 @@ class Grid:
 
     @classmethod
     def of_columns(
-        cls, names: Sequence[str], columns: Sequence[pl.Series], rows: int = 1, form: Form = "typed"
+        cls,
+        names: Sequence[str],
+        columns: Sequence[pl.Series],
+        rows: pl.Series | int = 1,
+        form: Form = "typed",
     ) -> Self:
         """The same from columns whose names may repeat, as those of a query may."""
         grid = cls.of(pl.LazyFrame({str(at): each for at, each in enumerate(columns)}), rows, form)

@@ -8,7 +8,12 @@ from twotower_core.errors import InputError
 from twotower_features.ingest.sources.grid import FLAWS, NOT_DATA, OVERFLOW, Grid
 from twotower_features.ingest.sources.headers import find_column, squashed
 from twotower_features.ingest.sources.limits import LONGEST_CELL
-from twotower_features.ingest.values.cells import as_written, trimmed, trimmed_categories
+from twotower_features.ingest.values.cells import (
+    as_written,
+    categories_of,
+    trimmed,
+    trimmed_categories,
+)
 from twotower_features.ingest.values.nested import fields_of, parsed
 from twotower_features.ingest.values.side_by_side import side_by_side
 
@@ -25,11 +30,11 @@ def select(
     wanted: Collection[str],
     missing: tuple[str, ...],
     partitions: Mapping[str, str | None],
-    categories: Collection[str],
+    categories: Mapping[str, pl.Categorical],
 ) -> pl.DataFrame:
     """Those of the wanted columns that a grid has, with `ROW` and `FLAW`.
 
-    The text of those among the `categories` is categorical.
+    The text of those among the `categories` has their type.
     """
     found = {column: _locate(grid.header, column, name) for column in wanted}
     places = {column: place for column, place in found.items() if place}
@@ -39,8 +44,16 @@ def select(
     if is_sheet:
         positions |= {"0", str(len(grid.header))} & set(schema)
     plain = {at for column, (at, path) in places.items() if path or column not in categories}
-    few = {at for at, _ in places.values() if at not in plain and schema[at] == pl.String}
-    read = grid.cells.select(sorted(positions)).cast(dict.fromkeys(few, pl.Categorical)).collect()
+    few = {
+        at: categories[column]
+        for column, (at, _) in places.items()
+        if at not in plain and schema[at] == pl.String
+    }
+    read = (
+        grid.cells.select(sorted(positions))
+        .with_columns(pl.col(at).cast(dtype) for at, dtype in few.items())
+        .collect()
+    )
     rows = grid.rows
     if isinstance(rows, int):
         rows = pl.int_range(rows, rows + read.height, dtype=pl.UInt32, eager=True)
@@ -51,7 +64,8 @@ def select(
     def trim(cells: pl.Series) -> pl.Series:
         return (trimmed_categories if cells.name in few else trimmed)(cells, missing)
 
-    read = pl.DataFrame(side_by_side(trim, read, read.height))
+    if missing or not grid.is_tidy:
+        read = pl.DataFrame(side_by_side(trim, read, read.height))
     columns = {column: _field(read[at], path) for column, (at, path) in places.items()}
     from_path = {squashed(key): value for key, value in partitions.items()}
     for column in wanted:
@@ -59,7 +73,8 @@ def select(
             value = trimmed(pl.Series([from_path[squashed(column)]], dtype=pl.String), missing)
             columns[column] = value.new_from_index(0, read.height)
     selected = {column: cells for column, cells in columns.items() if cells is not None}
-    _refuse_long_cells(selected, rows, name)
+    if not grid.is_tidy:
+        _refuse_long_cells(selected, rows, name)
     flaws = _flaws(read, grid) if is_sheet else pl.Series(dtype=FLAWS).clear(read.height)
     return pl.DataFrame(selected | {ROW: rows, FLAW: flaws})
 
@@ -87,10 +102,10 @@ def _field(cells: pl.Series, path: str) -> pl.Series | None:
 
 def _refuse_long_cells(columns: Mapping[str, pl.Series], rows: pl.Series, name: str) -> None:
     for column, cells in columns.items():
-        if cells.dtype not in (pl.String, pl.Categorical):
+        text = categories_of(cells) if isinstance(cells.dtype, pl.Categorical) else cells
+        if text.dtype != pl.String or not (text.str.len_bytes() > LONGEST_CELL).any():
             continue
-        text = cells.str if cells.dtype == pl.String else cells.cat
-        if (long := text.len_bytes() > LONGEST_CELL).any():
+        if (long := cells.cast(pl.String).str.len_bytes() > LONGEST_CELL).any():
             raise InputError(
                 f"{name} row {rows.filter(long)[0]}: `{column}` is longer than "
                 f"{LONGEST_CELL:,} bytes, the limit for a cell."

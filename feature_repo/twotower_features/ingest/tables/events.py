@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -26,8 +25,8 @@ from twotower_features.ingest.tables.columns import named, read_features, tag_co
 from twotower_features.ingest.tables.items_and_users import ItemTable
 from twotower_features.ingest.tables.places import read_places
 from twotower_features.ingest.values.cells import is_placeholder, to_ids, to_labels, to_text
+from twotower_features.ingest.values.codes import Coded
 from twotower_features.ingest.values.ordering import stable_order
-from twotower_features.ingest.values.side_by_side import side_by_side
 
 _EARLIEST = datetime(1980, 1, 1, tzinfo=UTC)  # Earlier times are what systems write for "unknown".
 _CLOCK_ERROR = timedelta(days=1)
@@ -76,9 +75,10 @@ def read_events(
         )
         other_kinds.append(unweighted.clean.select(_WHO_WHAT_WHEN).drop_nulls())
         table = table.skip(table.clean["kind"].is_null(), "with a kind that has no weight")
-    ids = partial(table.coded, read=to_ids)
-    users, items = side_by_side(ids, [events.user, events.item], len(table))
-    table = table.add(user=users, item=items)
+    table = table.add_each(
+        lambda table: {"user": table.coded(events.user, to_ids)},
+        lambda table: {"item": table.coded(events.item, to_ids)},
+    )
     advice = f"To leave out guests, set `events.where` to '\"{events.user}\" IS NOT NULL'."
     table = table.reject(table.clean["user"].is_null(), "with no user", advice=advice)
     table = table.reject(table.clean["item"].is_null(), "with no item")
@@ -113,19 +113,27 @@ def _assembled(loader: Loader, events: Events) -> RawTable:
 
 
 def _with_details(table: RawTable, events: Events, listing: ItemTable | None) -> RawTable:
-    table = table.add(**read_features(table, events))
-    if events.location:
-        table = table.add(**read_places(table, events.location))
-    if events.session:
-        sessions = table.raw[events.session]  # Whole numbers become text once they are in order.
-        is_whole = sessions.dtype.is_integer()
-        table = table.add(session=sessions if is_whole else table.ids(events.session))
-    if events.value:
-        table = table.add(value=table.numbers(events.value))
-    if events.query:
-        table = table.add(query=table.coded(events.query, to_text))
+    def details(table: RawTable) -> dict[str, pl.Series | Coded]:
+        columns: dict[str, pl.Series | Coded] = {}
+        if events.session:
+            sessions = table.raw[events.session]  # Whole numbers become text once in order.
+            columns["session"] = (
+                sessions if sessions.dtype.is_integer() else table.ids(events.session)
+            )
+        if events.value:
+            columns["value"] = table.numbers(events.value)
+        if events.query:
+            columns["query"] = table.coded(events.query, to_text)
+        if events.group:
+            columns["group"] = table.coded(events.group, to_ids)
+        return columns
+
+    table = table.add_each(
+        lambda table: read_features(table, events),
+        lambda table: read_places(table, events.location) if events.location else {},
+        details,
+    )
     if events.group:
-        table = table.add(group=table.coded(events.group, to_ids))
         question_groups(table, events.group, listing)
     return table
 

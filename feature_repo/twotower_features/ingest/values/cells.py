@@ -44,7 +44,7 @@ def trimmed(column: pl.Series, missing: tuple[str, ...] = ()) -> pl.Series:
     """Without padding, and null where a cell is blank, NaN or one of the `missing` markers."""
     if isinstance(column.dtype, pl.BaseExtension):
         column = column.ext.storage()
-    if column.dtype in (pl.Categorical, pl.Enum, pl.Null):
+    if isinstance(column.dtype, pl.Categorical | pl.Enum | pl.Null):
         column = column.cast(pl.String)
     if column.dtype == pl.String:
         column = column.str.strip_chars(PADDING)
@@ -60,9 +60,15 @@ def trimmed(column: pl.Series, missing: tuple[str, ...] = ()) -> pl.Series:
 
 def trimmed_categories(column: pl.Series, missing: tuple[str, ...]) -> pl.Series:
     """The same for a categorical column, which stays one."""
-    values = column.unique().cast(pl.String)
-    is_clean = trimmed(values, missing).equals(values)
-    return column if is_clean else trimmed(column, missing).cast(pl.Categorical)
+    values = categories_of(column)
+    is_clean = trimmed(values, missing).equals(values, check_names=False)
+    return column if is_clean else trimmed(column, missing).cast(column.dtype)
+
+
+def categories_of(column: pl.Series) -> pl.Series:
+    """The text that each code of a categorical column stands for. Some may not be in use."""
+    assert isinstance(column.dtype, pl.Categorical)
+    return column.dtype.categories.to_series()
 
 
 def without(column: pl.Series, rows: pl.Series) -> pl.Series:

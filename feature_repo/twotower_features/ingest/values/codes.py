@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from twotower_features.ingest.values.cells import as_written, without
+from twotower_features.ingest.values.cells import as_written, categories_of, without
 
 _AT_ONCE = 1 << 17  # Rows. Fresh memory costs more than the work, and so few reuse theirs.
 
@@ -21,7 +21,8 @@ class Coded:
     @classmethod
     def of(cls, column: pl.Series, convert: Callable[[pl.Series], pl.Series]) -> Self:
         """A column after a conversion that depends on each cell alone."""
-        codes, cells = _factorized(as_written(column) if column.dtype == pl.Object else column)
+        split = _categories if isinstance(column.dtype, pl.Categorical) else _factorized
+        codes, cells = split(as_written(column) if column.dtype == pl.Object else column)
         values = convert(cells)
         in_order = values.drop_nulls().sort()
         in_order = in_order.filter(in_order.ne_missing(in_order.shift()))
@@ -33,20 +34,21 @@ class Coded:
         return cls(without(ranked, ranked == len(in_order)), in_order)
 
 
+def _categories(column: pl.Series) -> tuple[NDArray[np.uint32], pl.Series]:
+    """A categorical column's codes, and its cell for each. One out of use is like the first row."""
+    cells = categories_of(column).extend_constant(None, 1)
+    codes = column.to_physical().fill_null(len(cells) - 1).to_numpy()
+    is_used = np.zeros(len(cells), bool)
+    is_used[codes] = True
+    return codes, cells[np.where(is_used, np.arange(len(cells)), codes[0]) if len(codes) else []]
+
+
 def _factorized(column: pl.Series, seed: int = 0) -> tuple[NDArray[np.uint32], pl.Series]:
     """The distinct cells, and each row's position among them.
 
     polars' hash tables take several times as long once they outgrow the processor's cache. Here
     each slot takes the last row that hashes to it, and the rows that lose have another round.
     """
-    if column.dtype == pl.Categorical:
-        cells = column.unique()
-        known, given = (
-            (each.to_physical() + 1).fill_null(0).to_numpy() for each in (cells, column)
-        )
-        table = np.zeros(known.max(initial=0) + 1, np.uint32)
-        table[known] = np.arange(len(cells))
-        return table.take(given), cells.cast(pl.String)
     bits = max(len(column).bit_length() - 1, 8)
     table, codes = np.zeros(1 << bits, np.uint32), np.empty(len(column), np.uint32)
     parts = [slice(at, at + _AT_ONCE) for at in range(0, len(column) + 1, _AT_ONCE)]
