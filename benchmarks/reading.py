@@ -99,7 +99,7 @@ def main() -> None:
     print(
         "| Format | polars | twotower | Ratio | In CPU time | polars, timed and sorted | Memory |"
     )
-    print("| ---" * 7, "|")
+    print("| --- " * 7 + "|")
     processes = ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory() as folder, processes:
         spec = processes.submit(write_market, options.events, Path(folder)).result()
