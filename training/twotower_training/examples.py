@@ -20,6 +20,7 @@ from twotower_core.arrays import Floats, Ints
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import EPOCH, to_datetime
 from twotower_core.data.event_log import EventLog
+from twotower_core.data.feature_log import NEVER
 from twotower_core.data.market import Market
 from twotower_core.data.request_batch import Requests
 from twotower_core.data.sessions import Sessions
@@ -42,7 +43,6 @@ SAMPLING_POWER = 0.5  # Negatives are drawn by this power of their recent popula
 ID_LENGTH = 0.1  # An id's row starts shorter than a feature's, so content leads at first.
 
 _RECENT_EVENTS = HALF_LIVES_DAYS.index(60)  # The column of popularity that negatives go by.
-_NEVER = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -235,7 +235,7 @@ def _timeline(
     series = Popularity.over_time(market, times[:-1].tolist())
     popularity = np.stack([each.columns for each in series])
     weights = np.exp(SAMPLING_POWER * popularity[:, :, _RECENT_EVENTS], dtype=np.float64)
-    first_chosen = np.full(len(market.catalogue), _NEVER)
+    first_chosen = np.full(len(market.catalogue), NEVER)
     np.minimum.at(first_chosen, market.log.item, market.log.time)
     return Timeline(
         starts=starts,

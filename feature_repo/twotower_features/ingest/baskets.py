@@ -8,7 +8,7 @@ import polars as pl
 
 from twotower_core.errors import InputError
 from twotower_features.ingest.raw_table import RawTable
-from twotower_features.ingest.sources.headers import squashed
+from twotower_features.ingest.sources.headers import names_a_word_list, squashed
 from twotower_features.ingest.values.cells import to_labels
 from twotower_features.ingest.values.nested import fields_of, holds_records, parsed
 
@@ -71,12 +71,13 @@ def refuse_unsplit_lists(table: RawTable, column: str, ids: pl.Series) -> None:
         parts = ids.str.split(separator).list.eval(pl.element().str.strip_chars())
         firsts = parts.list.first().implode()
         joined = parts.list.len() > 1
-        later = parts.filter(joined).list.slice(1)
+        several = parts.filter(joined)
+        later = several.list.slice(1)
         is_list = later.list.eval(pl.element().is_in(pl.lit(firsts))).list.any()
         forms = pl.element().str.replace_all("[0-9]+", "0")
-        is_code = parts.filter(joined).list.eval(forms).list.unique()
+        is_code = several.list.eval(forms).list.unique()
         is_list |= (is_code.list.len() == 1) & is_code.list.first().str.contains(r"^\S*0\S*$")
-        are_ids = parts.filter(joined).list.eval(pl.element().is_in(pl.lit(ids.implode())))
+        are_ids = several.list.eval(pl.element().is_in(pl.lit(ids.implode())))
         if is_list.sum() > max(1, len(is_list) / 2) or are_ids.list.all().all():
             rows = to_labels(table.raw[column]) == ids.filter(joined).filter(is_list).min()
             raise InputError(
@@ -92,7 +93,7 @@ def _as_lists(column: pl.Series) -> pl.Series | None:
         return column.arr.to_list()
     if column.dtype != pl.String:
         return column if isinstance(column.dtype, pl.List) else None
-    if column.name.endswith(":token_seq"):  # RecBole's name for words that are a list.
+    if names_a_word_list(column.name):
         return column.str.split(" ")
     if column.head(_SAMPLE).str.contains(_HIVE_SEPARATOR, literal=True).any():
         return column.str.split(_HIVE_SEPARATOR)

@@ -15,6 +15,7 @@ from twotower_core.spec.signature import KindName
 from twotower_core.spec.tables import Source
 from twotower_features.ingest.personal import PersonalColumns
 from twotower_features.ingest.rejects import FILE, ROW, Rejects, SetAside
+from twotower_features.ingest.sources.headers import names_a_word_list
 from twotower_features.ingest.values import cells
 from twotower_features.ingest.values.codes import Coded
 from twotower_features.ingest.values.side_by_side import side_by_side
@@ -63,7 +64,7 @@ class RawTable:
         return self.parse(column, cells.to_text)
 
     def tags(self, column: str) -> pl.Series:
-        if column.endswith(":token_seq"):  # RecBole's name for words that are a list.
+        if names_a_word_list(column):
             return cells.to_tags(self.text(column).str.split(" "))
         return self.parse(column, cells.to_tags)
 

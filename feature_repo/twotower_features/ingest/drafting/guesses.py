@@ -9,7 +9,7 @@ import polars as pl
 from twotower_core.errors import InputError
 from twotower_core.spec.signature import KindName
 from twotower_features.ingest.raw_table import RawTable
-from twotower_features.ingest.sources.headers import squashed
+from twotower_features.ingest.sources.headers import names_a_word_list, squashed
 from twotower_features.ingest.tables.places import POINT
 from twotower_features.ingest.values import cells
 from twotower_features.ingest.values.nested import holds_records
@@ -200,7 +200,7 @@ def is_time(table: RawTable, name: str) -> bool:
 
 def feature_kind(table: RawTable, name: str) -> KindName | None:
     """None for what a model cannot learn from: constants, unique codes, times and links."""
-    if isinstance(table.raw[name].dtype, pl.List | pl.Array) or name.endswith(":token_seq"):
+    if isinstance(table.raw[name].dtype, pl.List | pl.Array) or names_a_word_list(name):
         return "tags" if _are_tags(table, name) else None
     if name not in _plain_columns(table):
         return None

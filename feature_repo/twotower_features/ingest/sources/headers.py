@@ -17,6 +17,11 @@ def squashed(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def names_a_word_list(name: str) -> bool:
+    """Whether a column has RecBole's name for cells whose words are a list."""
+    return name.endswith(":token_seq")
+
+
 def count_named(header: Sequence[str], wanted: Collection[str]) -> int:
     return len(set(map(squashed, header)) & set(map(squashed, wanted)))
 

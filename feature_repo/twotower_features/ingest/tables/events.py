@@ -24,13 +24,18 @@ from twotower_features.ingest.tables.catalogue_match import (
 from twotower_features.ingest.tables.columns import named, read_features, tag_columns, warn_of_empty
 from twotower_features.ingest.tables.items_and_users import ItemTable
 from twotower_features.ingest.tables.places import read_places
-from twotower_features.ingest.values.cells import is_placeholder, to_ids, to_labels, to_text
+from twotower_features.ingest.values.cells import (
+    LONGEST_PLACEHOLDER,
+    is_placeholder,
+    to_ids,
+    to_labels,
+    to_text,
+)
 from twotower_features.ingest.values.codes import Coded
 from twotower_features.ingest.values.ordering import stable_order
 
 _EARLIEST = datetime(1980, 1, 1, tzinfo=UTC)  # Earlier times are what systems write for "unknown".
 _CLOCK_ERROR = timedelta(days=1)
-_LONGEST_PLACEHOLDER = 4
 _WHO_WHAT_WHEN = ("user", "item", "time")
 
 
@@ -216,7 +221,7 @@ def _question_items(table: RawTable, column: str, listing: ItemTable | None) -> 
 
 def _question_placeholders(table: RawTable, name: str, column: str) -> None:
     ids = table.values[name]
-    short = ids.filter(ids.str.len_bytes() <= _LONGEST_PLACEHOLDER)
+    short = ids.filter(ids.str.len_bytes() <= LONGEST_PLACEHOLDER)
     if len(odd := short.filter(is_placeholder(short))) and (rows := table.is_in(name, odd)).any():
         table.rejects.warnings.append(
             f"{table.cite(rows)}: `{column}` is a word that often means no value, which is read as "

@@ -10,6 +10,7 @@ from twotower_core.normalization import PADDING
 from twotower_features.ingest.values.nested import as_text, holds_records
 
 _PLACEHOLDERS = ["na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-"]
+LONGEST_PLACEHOLDER = max(map(len, _PLACEHOLDERS))
 _YES = (
     "true t yes y 1 on active open available enabled published live online instock visible "
     "publish operational"
