@@ -25,6 +25,7 @@ import polars as pl
 import redis
 from feast import Entity, FeatureStore, FeatureView, Field, FileSource, RepoConfig, ValueType, types
 
+from benchmarks.in_memory import stored
 from twotower.simulator import simulate
 from twotower_core.data.clock import to_micros
 from twotower_core.data.dataset import Dataset
@@ -64,13 +65,13 @@ def main() -> None:
 
 
 def materializing(store: str, spec: Spec, dataset: Dataset, settings: Settings) -> None:
-    full = seconds(lambda: materialize(Market(spec, dataset), settings, END))
+    full = seconds(partial(materialize, stored(Market(spec, dataset), settings), settings, END))
     stock = stock_store(spec, settings)
 
     updates = []
     for hour in range(1, 4):
         dataset = an_hour_later(spec, dataset, END + hour * HOUR)
-        market = Market(spec, dataset)
+        market = stored(Market(spec, dataset), settings)
         updates.append(seconds(partial(materialize, market, settings, END + hour * HOUR)))
     with contextlib.redirect_stdout(io.StringIO()):
         theirs = seconds(lambda: stock.materialize(END - HOUR, END + HOUR))
@@ -109,7 +110,7 @@ def looking_up(store: str, spec: Spec, dataset: Dataset, settings: Settings) -> 
     )
     profiles = dataset.users.head(len(sizes)).with_columns(id=pl.Series(sizes).cast(pl.String))
     market = Market(spec, Dataset.of(spec, events, dataset.items, profiles))
-    materialize(market, settings, END)
+    materialize(stored(market, settings), settings, END)
 
     ours, stock = UserStore(spec, settings), FeatureStore(str(repo_folder(spec, settings)))
     names = [f"{USER_HISTORY.name}:{name}" for name in LISTS]

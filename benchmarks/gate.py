@@ -17,13 +17,13 @@ import numpy as np
 import polars as pl
 import torch
 
+from benchmarks.in_memory import read_market
 from twotower.pipeline.gate.comparison import FLOORS, GateComparison
 from twotower_core.data.market import Market
 from twotower_core.release import Release
 from twotower_core.runtime.threads import one_thread
 from twotower_core.spec import Spec
 from twotower_core.spec.operations import Gate
-from twotower_features.ingest.reader import read_dataset
 from twotower_training.evaluation.scoring import evaluate, outcomes_of
 from twotower_training.evaluation.splitting import default_split
 from twotower_training.loop import fit
@@ -83,7 +83,7 @@ def passes(
 @one_thread()
 def measure(path: Path, seeds: int, draws: int) -> None:
     spec = Spec.load(path)
-    market = Market(spec, read_dataset(spec).dataset)
+    market = read_market(spec)
     split, releases = default_split(market), {}
     for seed in range(seeds):
         training = spec.training.model_copy(update={"seed": seed})

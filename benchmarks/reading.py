@@ -21,7 +21,7 @@ import polars as pl
 from benchmarks.pipeline import write_market
 from twotower_core.spec import Spec
 from twotower_core.spec.tables import Events
-from twotower_features.ingest.reader import read_dataset
+from twotower_features.export import trial_export
 from twotower_features.ingest.tables.columns import named
 
 FORMATS = ("parquet", "csv", "jsonl", "delta", "sqlite")
@@ -76,7 +76,8 @@ def cost(spec_path: Path, form: str, reader: str, *, is_narrow: bool) -> Cost:
     parts = ("user", "item", "time", "location", "session", "value", "kind", "query", "features")
     started, cpu_started = time.perf_counter(), time.process_time()
     if reader == "twotower":
-        read_dataset(spec)
+        with trial_export(spec):
+            pass
     else:
         rows = bare_read(spec.folder / events.path, form, list(named("events", events, *parts)))
         if reader == "sorted":

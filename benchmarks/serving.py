@@ -21,6 +21,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks import usual_wiring
+from benchmarks.in_memory import stored
 from benchmarks.ranking import BATCH, bare_top_k, cpu_micros
 from benchmarks.traffic import Client, Server, latencies_ms, peak_rate, started
 from twotower.simulator import simulate
@@ -74,7 +75,7 @@ def deploy(spec: Spec, settings: Settings, simulation: Simulation) -> Index:
     release, folder = fit(market, default_split(market)).final, spec.folder / "model"
     release.save(folder / "artifacts" / "release")
     registry.point(CHAMPION, registry.register("benchmark", folder, folder, {}).number)
-    materialize(market, settings, END)
+    materialize(stored(market, settings), settings, END)
     return build_index(spec, settings, "1", release, take_snapshot(market, settings, END))
 
 

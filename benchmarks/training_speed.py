@@ -20,13 +20,13 @@ import torch
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from twotower_core.data.market import Market
+from benchmarks.in_memory import read_market
 from twotower_core.model import layers
 from twotower_core.spec import Spec
-from twotower_features.ingest.reader import read_dataset
 from twotower_training.batches import BatchPlan, build
 from twotower_training.evaluation.splitting import default_split
-from twotower_training.examples import Examples, prepare
+from twotower_training.examples.dataset import Examples
+from twotower_training.examples.preparation import prepare
 from twotower_training.loop import TrainedModel, train
 from twotower_training.loss import forward, softmax_loss
 from twotower_training.optimizer import NETWORK_RATE
@@ -97,7 +97,7 @@ def whole_training(folder: Path) -> tuple[float, int, float]:
 
 def prepare_task(spec_path: Path, folder: Path) -> None:
     spec = Spec.load(spec_path)
-    market = Market(spec, read_dataset(spec).dataset)
+    market = read_market(spec)
     prepare(market, default_split(market), folder)
 
 

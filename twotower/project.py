@@ -5,6 +5,7 @@ Methods import what they need when called: `status` should not wait for PyTorch.
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from twotower_serving.registry.versions import CHALLENGER, CHAMPION, Registry
 if TYPE_CHECKING:
     from twotower.operations.status import Status
     from twotower.pipeline.runs import Run
-    from twotower_features.ingest.reader import DataSummary
+    from twotower_features.ingest.summary import DataSummary
     from twotower_serving.retrieval.retriever import Retriever
     from twotower_training.evaluation.results import Comparison
 
@@ -42,14 +43,18 @@ class Project:
         self.registry = Registry(self.spec, self.settings)
 
     def check(self) -> "DataSummary":
-        """Read and validate the tables, changing nothing that is live."""
+        """Read all of the tables and validate them, changing nothing that is live."""
+        from twotower.pipeline.shard_execution import event_store
         from twotower_features.export import read_export, validate_export
         from twotower_features.feast_inputs.datasets import with_feast_inputs
 
         spec, settings = self.spec, self.settings
-        export = read_export(spec, settings, self.frames)
-        validate_export(spec, settings, export)
-        export = with_feast_inputs(export, spec.signature, spec, settings, past=True, present=True)
+        with event_store(spec, settings).using() as store:
+            export = read_export(spec, settings, store, self.frames, afresh=True)
+            validate_export(spec, settings, export)
+            export = with_feast_inputs(
+                export, spec.signature, spec, settings, past=True, present=True
+            )
         return export.summary
 
     def run(
@@ -135,30 +140,34 @@ class Project:
         Until the tables have enough of those, its twin is scored on the held-out window.
         """
         from twotower.evaluation.against_baselines import compare
+        from twotower.pipeline.shard_execution import event_store
         from twotower.pipeline.tables_by_signature import read_under
         from twotower_core.data.clock import to_micros
-        from twotower_core.data.market import Market
         from twotower_features.feast_inputs.datasets import with_feast_inputs
-        from twotower_training.evaluation.splitting import held_out
+        from twotower_training.evaluation.splitting import held_out, held_out_users
 
         number = self._version(version)
         release = self.registry.load(number)
-        export = read_under(release.signature, self.spec, self.settings, self.frames)
-        export = with_feast_inputs(
-            export, release.signature, self.spec, self.settings, past=True, present=False
-        )
-        market = Market(self.spec.under(release.signature), export.dataset)
-        if len(held_out(market, to_micros(release.trained_through))) < self.spec.gate.min_sessions:
-            release = self.registry.load_scored(number)
-        return compare(
-            market,
-            to_micros(release.trained_through),
-            release,
-            baselines=baselines,
-            ablate=ablate,
-            recommendations=recommendations,
-            progress=progress,
-        )
+        spec, settings = self.spec, self.settings
+        with event_store(spec, settings, local=True).using() as store:
+            export = read_under(release.signature, spec, settings, store, self.frames)
+            export = with_feast_inputs(
+                export, release.signature, spec, settings, past=True, present=False
+            )
+            market = replace(export.market, spec=spec.under(release.signature))
+            learned = to_micros(release.trained_through)
+            if len(held_out(held_out_users(market, learned), learned)) < spec.gate.min_sessions:
+                release = self.registry.load_scored(number)
+            split = to_micros(release.trained_through)
+            return compare(
+                held_out_users(market, split),
+                split,
+                release,
+                baselines=baselines,
+                ablate=ablate,
+                recommendations=recommendations,
+                progress=progress,
+            )
 
     def erase(self, user_id: str) -> None:
         """Delete what is stored of a user, and ignore their rows in the tables from now on."""

@@ -5,9 +5,9 @@ the later written wins, as in Feast. A removed entity gets a row of nulls. Every
 without the others of its snapshot, so an interrupted write leaves nothing to repair.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,10 @@ import polars as pl
 from twotower_core.data.clock import to_datetime, to_micros
 from twotower_core.data.dataset import TIME
 from twotower_core.runtime.files import atomic, remove, remove_drafts
+from twotower_features.user_ranges import EVERYONE, UserRange
 from twotower_features.views import CREATED_TIME, DIGEST, EVENT_TIME, View, offline_path
+
+_ROWS_FOLDED_AT_ONCE, _MARK_EVERY = 500_000, 1000
 
 
 @dataclass(frozen=True)
@@ -39,20 +42,35 @@ class OfflineTable:
                 outdated = pl.col(DIGEST) * 0  # Matches no row now, and leaves a removal null.
                 self._save(self._widened(_scan([file]).select(kept).with_columns(outdated)), file)
 
-    def digests(self, time: datetime) -> pl.DataFrame:
-        """The key and digest of every entity that existed at a time."""
-        rows = _scan(self._files(), schema=self._identity, extra_columns="ignore")
-        newest = self._newest(rows.filter(pl.col(EVENT_TIME) <= time))
-        return newest.select(self.view.key, DIGEST).drop_nulls()
+    @property
+    def last_snapshot(self) -> int:
+        """When the newest file was created, which tells whether anything was added."""
+        return _created(self._files()[-1]) if self.exists() else -1
 
-    def latest(self) -> pl.LazyFrame:
-        """Each entity's last row."""
-        return self._last_rows(self._files())
+    def digests(self, time: datetime, among: Iterable[UserRange]) -> Iterator[pl.DataFrame]:
+        """For each range, the key and digest of every entity that existed at a time.
+
+        Files that are added meanwhile are not read.
+        """
+        key, rows = (
+            self.view.key,
+            _scan(self._files(), schema=self._identity, extra_columns="ignore"),
+        )
+        return (
+            self._newest(rows.filter(pl.col(EVENT_TIME) <= time, ids.holds(key)))
+            .select(key, DIGEST)
+            .drop_nulls()
+            for ids in among
+        )
+
+    def latest(self, ids: UserRange) -> pl.LazyFrame:
+        """The last row of some entities."""
+        return self._last_rows(self._files(), ids)
 
     def as_of(self, ids: pl.Series, times: pl.Series, columns: Sequence[str]) -> pl.DataFrame:
         """The key and some columns of each entity's row at each time; null where it had none."""
         key, order = self.view.key, times.arg_sort()
-        rows = _scan(self._files()).filter(pl.col(key).is_in(ids.unique().implode()))
+        rows = _scan(self._files()).filter(UserRange.of(ids.drop_nulls().unique()).holds(key))
         rows = rows.select(key, EVENT_TIME, CREATED_TIME, *columns).sort(EVENT_TIME, CREATED_TIME)
         asked = pl.DataFrame({key: ids, EVENT_TIME: times})[order]
         found = asked.join_asof(rows.collect(), on=EVENT_TIME, by=key, check_sortedness=False)
@@ -60,16 +78,12 @@ class OfflineTable:
 
     def new_snapshot(self) -> datetime:
         """A creation time later than any so far, even if the clock was set back."""
-        last = to_datetime(_created(self._files()[-1]))
-        return max(datetime.now(UTC), last + timedelta(microseconds=1))
+        return max(datetime.now(UTC), to_datetime(self.last_snapshot + 1))
 
     def append(self, rows: pl.DataFrame, time: datetime, created: datetime) -> None:
         """Add rows that have the key and, unless they mark a removal, features and a digest."""
         stamps = {EVENT_TIME: pl.lit(time).cast(TIME), CREATED_TIME: pl.lit(created).cast(TIME)}
-        name = f"{to_micros(created):020}"
-        part = sum(1 for _ in self._folder.glob(f"{name}-*"))
-        stamped = self._widened(rows.lazy().with_columns(**stamps))
-        self._save(stamped, self._folder / f"{name}-{part}.parquet")
+        self._add(self._widened(rows.lazy().with_columns(**stamps)), to_micros(created))
 
     def pin(self, ids: pl.Series, after: datetime, until: datetime, created: datetime) -> None:
         """Restate entities at the next snapshot, so that a backfill changes nothing from then on.
@@ -81,7 +95,12 @@ class OfflineTable:
         time = later.collect().item() or until
         if time <= after:
             return
-        stated = rows.filter(pl.col(EVENT_TIME) == time).select(key).collect().to_series()
+        stated = (
+            rows.filter(pl.col(EVENT_TIME) == time, UserRange.of(ids).holds(key))
+            .select(key)
+            .collect()
+            .to_series()
+        )
         unstated = ids.filter(~ids.is_in(stated.implode()))
         if len(unstated):
             times = pl.repeat(time, len(unstated), dtype=TIME, eager=True)
@@ -93,8 +112,14 @@ class OfflineTable:
         snapshots = sorted({_created(file) for file in files})
         if len(snapshots) > keep + max(1, keep // 4):  # Some slack: it rewrites every entity.
             old = [file for file in files if _created(file) < snapshots[-keep]]
-            self._save(self._last_rows(old), old[0])
-            for file in old[1:]:
+            keys = [
+                _scan([file]).select(self.view.key).gather_every(_MARK_EVERY).collect()
+                for file in old
+            ]
+            marks = pl.concat(keys).to_series()
+            for ids in EVERYONE.cut(marks, len(marks) * _MARK_EVERY // _ROWS_FOLDED_AT_ONCE + 1):
+                self._add(self._last_rows(old, ids), _created(old[0]))
+            for file in old:
                 file.unlink()
 
     def erase(self, entities: Sequence[str]) -> None:
@@ -141,9 +166,15 @@ class OfflineTable:
             elif found.any():
                 self._save(_scan([file]).filter(~unwanted), file)
 
-    def _last_rows(self, files: list[Path]) -> pl.LazyFrame:
-        rows, identity = _scan(files), [self.view.key, EVENT_TIME, CREATED_TIME]
-        return rows.join(self._newest(rows).lazy(), on=identity, how="semi")
+    def _last_rows(self, files: list[Path], ids: UserRange) -> pl.LazyFrame:
+        """A fold that was interrupted has left some of them twice."""
+        key, rows = self.view.key, _scan(files).filter(ids.holds(self.view.key))
+        last = rows.join(self._newest(rows).lazy(), on=[key, EVENT_TIME, CREATED_TIME], how="semi")
+        return last.unique(key).sort(key)
+
+    def _add(self, rows: pl.LazyFrame, created: int) -> None:
+        parts = (int(file.stem.partition("-")[2]) for file in self._folder.glob(f"{created:020}-*"))
+        self._save(rows, self._folder / f"{created:020}-{max(parts, default=-1) + 1}.parquet")
 
     def _newest(self, rows: pl.LazyFrame) -> pl.DataFrame:
         """The key, stamps and digest of each entity's last row."""

@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 import redis
 
+from benchmarks.in_memory import stored
 from twotower_core.data.clock import SECOND, to_micros
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.market import Market
@@ -76,9 +77,14 @@ class Shop:
         tables = events, pl.DataFrame({"id": list(items)}), users and pl.DataFrame(users)
         return Market(self.spec, Dataset.of(self.spec, *tables))
 
+    def stored(self, orders=(), **tables):
+        return stored(self.market(orders, **tables), self.settings)
+
     def materialize(self, orders, cutoff=LATE, kept=(), frozen=(), **tables):
         """`kept` and `frozen` are shops with the specs of releases."""
-        market, *others = (shop.market(orders, **tables) for shop in (self, *kept))
+        market, *others = reversed(
+            [shop.stored(orders, **tables) for shop in reversed((self, *kept))]
+        )
         signatures = [shop.spec.signature for shop in frozen]
         return materialize(market, self.settings, at(cutoff), others=others, frozen=signatures)
 
@@ -95,6 +101,11 @@ class Shop:
 
     def profile(self, user):
         return {name: column[0] for name, column in self.read([user]).profile.items()}
+
+    def users(self):
+        """Those who have materialized events under this spec."""
+        ids = sorted(set(self.store.sample(1000)))
+        return [user for user in ids if self.history(user)]
 
     def knows(self, user):
         found = self.read([user], seen=True)

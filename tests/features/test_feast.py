@@ -13,13 +13,14 @@ import pandas as pd
 import polars as pl
 import pytest
 
+from benchmarks.in_memory import stored
 from tests.features.shop import Shop, at, shop_spec
+from tests.features.vectors import publish_vectors
 from tests.services import ROOT, free_port, redis_server
 from twotower_core.data.clock import to_datetime
 from twotower_core.data.market import Market
 from twotower_core.settings import Settings
 from twotower_features.lookup.users import UserStore
-from twotower_features.materialization.embeddings import publish
 from twotower_features.materialization.erasure import erase_user
 from twotower_features.materialization.materialize import materialize
 from twotower_features.views import all_views, repo_folder
@@ -53,8 +54,8 @@ def test_training_offline_and_online_agree_at_the_cutoff(market, settings):
     log, repo = market.log, repo_folder(spec, settings)
     time = int(np.sort(log.time)[len(log.time) // 4])  # An event lies exactly on the cutoff.
     cutoff = to_datetime(time)
-    materialize(market, settings, cutoff - timedelta(days=2))
-    materialize(market, settings, cutoff)
+    materialize(stored(market, settings), settings, cutoff - timedelta(days=2))
+    materialize(stored(market, settings), settings, cutoff)
 
     before = np.add.reduceat(log.time < time, log.offsets[:-1], dtype=int)
     users = np.flatnonzero(before)
@@ -148,9 +149,8 @@ def test_any_column_name_can_be_looked_up(settings):
 def test_embeddings_carry_their_release_and_time(settings):
     shop, features = Shop(settings), ["user_embedding:vector", "user_embedding:release"]
     for release, size in ((1, 2), (2, 3)):
-        frame = pl.DataFrame({"id": ["ann"], "vector": np.full((1, size), release, np.float32)})
-        stamps = {"release": str(release), "known_at": at(10 * release)}
-        publish(shop.spec, settings, users=frame, items=frame, **stamps)
+        vectors = {"ann": [release] * size}
+        publish_vectors(shop, str(release), at(10 * release), vectors, vectors)
 
     response = feast(shop.repo).get_online_features(features, [{"user_id": "ann"}])
     found = response.to_dict(include_event_timestamps=True)
@@ -229,7 +229,8 @@ def test_the_manual_lists_every_feature_and_its_example_runs(market, tmp_path, m
     assert [name for name in names if f"`{name}`" not in page] == []
 
     monkeypatch.chdir(tmp_path)
-    materialize(market, Settings(home=tmp_path / ".twotower"), to_datetime(market.end))
+    settings = Settings(home=tmp_path / ".twotower")
+    materialize(stored(market, settings), settings, to_datetime(market.end))
     found = {}
     exec(page.partition("```python")[2].partition("```")[0], found)
     count = (market.dataset.events["user"] == "u002").sum()

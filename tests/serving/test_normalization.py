@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.conftest import END
+from tests.features.ingest.exports import read_dataset
 from twotower import EmbedRequest, Project, RecommendRequest
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.feature_kinds import KINDS
 from twotower_core.spec import Spec
-from twotower_features.ingest.reader import read_dataset
 from twotower_serving.retrieval.frame_encoding import encode_frame, ids_of
 from twotower_serving.retrieval.request_encoding import encode_request
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 from tests.training.evaluation.markets import day, market_of
-from tests.training.prepared import examples_of, whole_period
+from tests.training.prepared import examples_of, in_market, whole_period
 from tests.worlds import allowed, items_frame, worlds
 from twotower_core.data.dataset import Dataset
 from twotower_core.data.market import Market
@@ -41,7 +41,7 @@ def test_negatives_are_the_items_in_reach_and_the_true_item_is_never_masked(worl
     for draw in planned(examples, range(len(examples.timeline.times) - 1), 32, random()):
         batch = build(examples, draw, market.end, random())
         ids = market.catalogue.ids.gather(batch.columns)
-        users = market.log.user_ids.gather(market.sessions.user[draw.rows])
+        users = market.log.user_ids.gather(in_market(examples, draw, market).user)
         for user, correction in zip(users, batch.correction, strict=True):
             unmasked = set(ids.filter(correction != MASKED))
             assert unmasked == allowed(items, asks[user]) & set(ids) | {chosen[user]}
@@ -51,9 +51,11 @@ def test_a_pass_holds_each_session_once_and_a_batch_is_mostly_one_city(market):
     def spread(ablation):
         examples = examples_of(market, market.end, ablation)
         draws = planned(examples, range(len(examples.timeline.times) - 1), 8, random())
-        rows = np.concatenate([draw.rows for draw in draws])
-        assert sorted(rows) == list(range(len(examples.sessions)))
-        return np.median([np.ptp(examples.sessions.requests.lon[draw.rows]) for draw in draws])
+        batches = [examples.block(draw.block).sessions.take(draw.rows) for draw in draws]
+        for block in examples.blocks:
+            rows = np.concatenate([draw.rows for draw in draws if draw.block == block])
+            assert sorted(rows) == list(range(len(examples.block(block).sessions)))
+        return np.median([np.ptp(batch.requests.lon) for batch in batches])
 
     assert spread(Ablation()) < 1 < spread(Ablation(spatial_batches=False))
 
@@ -96,12 +98,12 @@ def test_changing_later_events_changes_no_earlier_batch(market):
         periods = range(examples.timeline.times.searchsorted(moment))
         for draw in planned(examples, periods, 64, random()):
             batch = build(examples, draw, moment, random())
-            arrays = vars(batch) | vars(batch.habits) | vars(examples.contexts.take(batch.context))
+            arrays = vars(batch) | vars(batch.habits) | vars(batch.contexts)
             yield {
-                "popularity": examples.timeline.popularity[draw.period],
+                "popularity": examples.timeline.popularity[batch.period],
                 "table": examples.start.towers.table.numpy(),
                 **{name: each for name, each in arrays.items() if isinstance(each, np.ndarray)},
-            } | {"context": None}
+            }
 
     np.testing.assert_equal(
         *(list(earlier_batches(each)) for each in (market, Market(market.spec, dataset)))

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from tests.conftest import END
-from tests.training.prepared import examples_of
+from tests.training.prepared import examples_of, in_market, whole_period
 from twotower_core.data.clock import DAY
 from twotower_core.data.dataset import Dataset
 from twotower_core.model.popularity import Popularity
@@ -46,7 +46,12 @@ def test_a_bot_fills_neither_the_held_out_window_nor_its_metric(market, sessions
 def test_a_bot_is_a_small_part_of_training_and_of_popularity(market, stores):
     flooded = with_bot(market, 5000, stores, hours_ago=24 * 20 + 1)
     examples = examples_of(flooded, default_split(flooded))
-    assert 0 < share_of_bot(flooded, examples.sessions) < 0.03
+    learned = [
+        in_market(examples, whole_period(examples, each.period), flooded)
+        for each in examples.blocks
+    ]
+    shares = [share_of_bot(flooded, sessions) for sessions in learned]
+    assert 0 < np.average(shares, weights=list(map(len, learned))) < 0.03
 
     clean, counts = (
         np.expm1(Popularity.of(each, market.end).columns[:, 3]) for each in (market, flooded)

@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
+from twotower_core.spec.learning import Training
 from twotower_training.evaluation.scoring import evaluate
 from twotower_training.evaluation.splitting import default_split
-from twotower_training.examples import prepare
+from twotower_training.examples.preparation import prepare
 from twotower_training.loop import TrainedModel
 
 WORKER = """
@@ -31,7 +33,8 @@ distributed.destroy_process_group()
 @pytest.mark.slow
 def test_two_workers_stay_in_step_and_reach_the_recall_of_one(market, trained_model, tmp_path):
     split = default_split(market)
-    prepare(market, split, tmp_path / "examples")
+    spec = market.spec.model_copy(update={"training": Training(workers=2)})
+    prepare(replace(market, spec=spec), split, tmp_path / "examples")
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     processes = [
         subprocess.Popen([sys.executable, "-c", WORKER, tmp_path, rank], env=loopback)

@@ -20,7 +20,8 @@ from twotower_core.release_manifest import Ablation
 from twotower_core.spec import Spec
 from twotower_core.spec.learning import Model
 from twotower_training import loop
-from twotower_training.examples import Examples, prepare
+from twotower_training.examples.dataset import Examples
+from twotower_training.examples.preparation import prepare
 from twotower_training.loop import TrainedModel, fit, train
 
 DISHES = ["pizza", "sushi", "tacos", "curry"]

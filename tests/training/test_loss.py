@@ -1,6 +1,7 @@
 """The loss against figures that a reader can work out by hand."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.training.evaluation.markets import day, market_of
-from tests.training.prepared import examples_of, whole_period
+from tests.training.prepared import examples_of, in_market, whole_period
 from twotower_core.model.popularity import Popularity
 from twotower_core.model.score import score
 from twotower_core.reach import reach
@@ -18,16 +19,19 @@ from twotower_training import batches
 from twotower_training.logq import Sampler
 from twotower_training.loss import forward, softmax_loss
 
-# One pool, in which `a` has 3/4 of the events and `b` 1/4. The batch is ann's and dan's sessions.
+# One pool, in which `a` has 3/4 of the events and `b` 1/4. The batch has a session with each.
 MARKET = market_of([("ann", "a", 0), ("bob", "a", 0), ("cat", "a", 0), ("dan", "b", 0)])
-DRAW = batches.BatchPlan(period=0, pool=np.arange(4), rows=np.array([0, 3]))
 SCORES = torch.tensor([[2.0, 1.0], [0.5, 0.0]])
 
 
 def loss_of(ablation, monkeypatch):
     monkeypatch.setattr(Sampler, "chance", lambda _, rows: np.zeros(len(rows)))
+    examples = examples_of(MARKET, day(1), ablation)
+    plan = whole_period(examples, 0)
+    block = examples.block(plan.block)
+    by_item = block.log.item[block.sessions.events].argsort()
     batch = batches.build(
-        examples_of(MARKET, day(1), ablation), DRAW, day(1), np.random.default_rng(0)
+        examples, replace(plan, picks=by_item[[0, 3]]), day(1), np.random.default_rng(0)
     )
     return float(softmax_loss(SCORES, batch)) / batches.NEW_WEIGHT
 
@@ -61,9 +65,7 @@ def test_training_scores_as_serving_does(market, release):
     batch = batches.build(examples, draw, market.end, np.random.default_rng(0), dropout=None)
     trained = forward(examples.start.towers, examples, batch).scores.detach().numpy()
 
-    first_events = [each.events[each.offsets[:-1]] for each in (market.sessions, examples.sessions)]
-    in_market = np.flatnonzero(np.isin(*first_events))
-    model, sessions = examples.start, market.sessions.take(in_market[draw.rows])
+    model, sessions = examples.start, in_market(examples, draw, market)
     popularity = Popularity.of(market, examples.timeline.times[period])
     items = model.embed_items(market.catalogue, popularity)
     history = sessions.history(market.log, model.signature.model.history)

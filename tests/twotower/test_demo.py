@@ -4,6 +4,7 @@ from datetime import datetime
 import numpy as np
 import pytest
 
+from tests.features.ingest.exports import read_dataset
 from twotower.demo import sample_request, write_demo
 from twotower_core.data.clock import to_micros
 from twotower_core.data.request_batch import Requests
@@ -11,7 +12,6 @@ from twotower_core.data.shelves import NO_GROUP
 from twotower_core.errors import InputError
 from twotower_core.reach import reach
 from twotower_core.spec import Spec
-from twotower_features.ingest.reader import read_dataset
 
 
 def test_the_sample_request_has_a_history_and_a_full_feed(market):

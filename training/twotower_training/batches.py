@@ -4,6 +4,8 @@ Shapes: B sessions, C columns (the items in the softmax), T targets (the items r
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
+from math import ceil
 
 import numpy as np
 
@@ -12,9 +14,12 @@ from twotower_core.data.request_batch import Requests
 from twotower_core.data.shelves import NO_GROUP
 from twotower_core.model.history_features import HistoryFeatures, HistorySampling
 from twotower_core.model.score import distance_basis
+from twotower_core.model.vocabulary import Encoded
 from twotower_core.ragged import owners_of, take_rows
 from twotower_core.reach import reach
-from twotower_training.examples import Examples
+from twotower_training import distributed
+from twotower_training.examples.blocks import Block
+from twotower_training.examples.dataset import BlockPlan, Examples
 from twotower_training.logq import Sampler, in_batch_chance, log_q
 
 BATCHES_IN_POOL = 4
@@ -24,13 +29,17 @@ NEW_WEIGHT = 1.3  # Items new to the user are the harder part, and the one that 
 MASKED = -1e4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class BatchPlan:
     """The sessions that one batch will hold."""
 
-    period: int
-    pool: Ints  # Neighbouring sessions.
-    rows: Ints  # A random part of them.
+    block: BlockPlan
+    pool: range  # Neighbouring sessions of the block.
+    picks: Ints  # A random part of them, counted from the first.
+
+    @property
+    def rows(self) -> Ints:
+        return self.picks.astype(np.int64) + self.pool.start
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class Batch:
     until: int  # The end of the period, or of what may be seen of it.
     dropout: float
     requests: Requests
-    context: Ints  # [B]: rows of `Examples.contexts`.
+    contexts: Encoded  # [B]
     habits: HistoryFeatures
     columns: Ints  # [C]: ascending catalogue rows.
     correction: Floats  # [B, C]: -log Q; `MASKED` out of reach; 0 for a session's own targets.
@@ -52,16 +61,20 @@ class Batch:
 def planned(
     examples: Examples, periods: range, size: int, random: np.random.Generator
 ) -> list[BatchPlan]:
-    """One pass over some periods in turn, in shuffled batches of at most `size` sessions."""
-    timeline, plans = examples.timeline, []
-    for period in periods:
-        sessions = timeline.order[timeline.starts[period] : timeline.starts[period + 1]]
+    """This worker's pass over some periods in turn, in shuffled batches of at most `size` sessions.
+
+    Workers take the same number of steps, so one whose share of a block runs out repeats a batch.
+    """
+    plans = []
+    for block in (each for each in examples.blocks if each.period in periods):
+        shares = [_pools(sessions, size * BATCHES_IN_POOL) for sessions in block.sessions]
         batches = [
-            BatchPlan(period, pool, pool[np.sort(part)])
-            for pool in _split(sessions, size * BATCHES_IN_POOL)
-            for part in _split(random.permutation(len(pool)), size)
+            BatchPlan(block, pool, np.sort(part).astype(np.int16))
+            for pool in shares[distributed.rank()]
+            for part in np.array_split(random.permutation(len(pool)), ceil(len(pool) / size))
         ]
-        plans += [batches[at] for at in random.permutation(len(batches))]
+        steps = max(sum(ceil(len(pool) / size) for pool in pools) for pools in shares)
+        plans += [batches[at % len(batches)] for at in random.permutation(steps)]
     return plans
 
 
@@ -77,18 +90,19 @@ def build(
     No event at or after `until` is a target, even in a session that began before it.
     `dropout` hides a share of ids and habits. With None, long histories are not even sampled.
     """
-    start, catalogue, log = examples.start, examples.catalogue, examples.log
-    sessions = examples.sessions.take(plan.rows)
+    start, catalogue, block = examples.start, examples.catalogue, examples.block(plan.block)
+    period, rows, log = plan.block.period, plan.rows, block.log
+    sessions = block.sessions.take(rows)
     requests = sessions.requests
     happened = log.time[sessions.events] < until
     events, session = sessions.events[happened], owners_of(sessions.offsets)[happened]
 
-    sampler = _sampler(examples, plan.period, requests)
+    sampler = _sampler(examples, period, requests)
     columns = np.union1d(log.item[events], sampler.draw(random))
     column = columns.searchsorted(log.item[events])
     shift = np.zeros(len(columns), np.float32)
     if start.ablation.logq:
-        share = _share_of_events(examples, plan.pool, until, columns)
+        share = _share_of_events(block, plan.pool, until, columns)
         shift -= log_q(in_batch_chance(share, len(events)), sampler.chance(columns))
     near = reach(catalogue, requests, columns)
     correction = np.where(near.mask, shift, np.float32(MASKED))
@@ -96,9 +110,7 @@ def build(
 
     history = sessions.history(log, start.signature.model.history if start.ablation.history else 0)
     sampling = None if dropout is None else HistorySampling(columns, dropout, random)
-    habits = HistoryFeatures.of(
-        catalogue, requests, examples.timeline.minute[plan.rows], history, sampling
-    )
+    habits = HistoryFeatures.of(catalogue, requests, block.minute[rows], history, sampling)
 
     weight = log.weight[events] / (max(start.signature.events.weights.values()) or 1)
     weight /= np.bincount(session)[session]
@@ -111,11 +123,11 @@ def build(
         near.km[session[beyond], column[beyond]] = np.nan
 
     return Batch(
-        period=plan.period,
-        until=min(until, int(examples.timeline.times[plan.period + 1])),
+        period=period,
+        until=min(until, int(examples.timeline.times[period + 1])),
         dropout=dropout or 0,
         requests=requests,
-        context=examples.context[plan.rows],
+        contexts=block.contexts.take(block.context[rows]),
         habits=habits,
         columns=columns,
         correction=correction,
@@ -126,13 +138,16 @@ def build(
     )
 
 
-def _split(rows: Ints, size: int) -> list[Ints]:
-    return np.array_split(rows, -(-len(rows) // size)) if len(rows) else []
+def _pools(sessions: int, size: int) -> list[range]:
+    """So many sessions in even runs of at most `size`."""
+    count = ceil(sessions / size)
+    return [range(*ends) for ends in pairwise(sessions * at // count for at in range(count + 1))]
 
 
-def _share_of_events(examples: Examples, pool: Ints, until: int, columns: Ints) -> Floats:
-    events = examples.sessions.events[take_rows(examples.sessions.offsets, pool)[1]]
-    items = np.sort(examples.log.item[events[examples.log.time[events] < until]])
+def _share_of_events(block: Block, pool: range, until: int, columns: Ints) -> Floats:
+    offsets = block.sessions.offsets
+    events = block.sessions.events[offsets[pool.start] : offsets[pool.stop]]
+    items = np.sort(block.log.item[events[block.log.time[events] < until]])
     return (items.searchsorted(columns, side="right") - items.searchsorted(columns)) / len(items)
 
 

@@ -19,19 +19,21 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from twotower_core.data.clock import to_micros
-from twotower_core.data.market import Market
+from twotower_core.data.market import ShardedMarket
 from twotower_core.release import Release
 from twotower_core.release_manifest import Ablation
 from twotower_core.runtime.files import remove, write_text
 from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.runtime.storage import Storage
 from twotower_core.runtime.threads import one_thread
 from twotower_training import distributed
-from twotower_training.examples import Examples, prepare
+from twotower_training.examples.dataset import Examples
+from twotower_training.examples.preparation import prepare
 from twotower_training.record import CurvePoint, TrainingRecord
 from twotower_training.trainer import Trainer
 
 MOST_PASSES = 10
-MOST_STEPS = 4000  # No pass but the first may end later than this.
+MOST_BATCHES = 4000  # No pass but the first may end later than this.
 WORTHWHILE = 0.01  # The share of the loss that a pass must remove to earn another.
 DROPOUT = 0.3  # From the second pass on: in the first, there is nothing to learn by heart.
 CHECK_STEPS = 32
@@ -54,14 +56,14 @@ class TrainedModel:
 
 
 def fit(
-    market: Market,
+    market: ShardedMarket,
     split: int,
     *,
     warm_start: Release | None = None,
     ablation: Ablation = Ablation(),  # noqa: B008
     progress: Progress = unwatched,
 ) -> TrainedModel:
-    """`prepare` and `train` in one call."""
+    """`prepare` and `train` in one call, for a market whose shards are worked on here."""
     with TemporaryDirectory(prefix="twotower-") as scratch:
         folder, out = Path(scratch, "examples"), Path(scratch, "out")
         prepare(market, split, folder, warm_start=warm_start, ablation=ablation)
@@ -73,6 +75,7 @@ def train(
     folder: Path,
     out: Path,
     *,
+    parts: Storage | None = None,
     device: str | None = None,
     progress: Progress = unwatched,
     resume_from: Path | None = None,
@@ -80,12 +83,13 @@ def train(
 ) -> None:
     """Train on a prepared folder. The first worker writes what `TrainedModel.load` reads to `out`.
 
+    `parts` is as it was for `prepare`, and there are as many workers as the spec has, or one.
     Now and then every worker calls `on_checkpoint` with a folder that lasts for that call. A copy
     of it, passed as `resume_from`, leads to the same result as an unbroken run.
     """
     began = time.process_time()
     with one_thread(), torch.random.fork_rng([]):
-        trainer = Trainer(Examples.load(folder), device)
+        trainer = Trainer(Examples.load(folder, parts), device)
         times, split = trainer.examples.timeline.times, int(trainer.examples.timeline.split)
         cut = max(split - 1, 1)
         curve = _passes(trainer, cut, split, progress, resume_from, on_checkpoint)
@@ -121,7 +125,8 @@ def _passes(
     check = trainer.plan(range(split - 1, split))[:CHECK_STEPS]
     steps = len(trainer.plan(periods))
     legs = np.array_split(np.arange(steps), min(2 + steps // LEG_STEPS, steps))
-    passes, rates = np.clip(MOST_STEPS // steps, 1, MOST_PASSES), np.linspace(*RATES[:2], steps)
+    passes = np.clip(MOST_BATCHES // (steps * distributed.count()), 1, MOST_PASSES)
+    rates = np.linspace(*RATES[:2], steps)
 
     curve, best = _resume(trainer, resume_from) if resume_from else ([], trainer.state())
     for number in range(max(len(curve) - 1, 0) // len(legs), passes):
@@ -145,11 +150,9 @@ def _passes(
 
 
 def _first_period(examples: Examples) -> int:
-    """Skip what a warm start already knows, and the oldest part of a very long log."""
-    timeline, start = examples.timeline, examples.start
-    known = timeline.times.searchsorted(to_micros(start.trained_through), side="right") - 1
-    oldest = timeline.starts[timeline.split] - examples.settings.sessions
-    return max(int(known), int(timeline.starts.searchsorted(oldest)))
+    """The first that a warm start does not already know."""
+    learned = to_micros(examples.start.trained_through)
+    return max(int(examples.timeline.times.searchsorted(learned, side="right")) - 1, 0)
 
 
 def _catch_up(trainer: Trainer, periods: range, until: int) -> Release:

@@ -13,7 +13,7 @@ from twotower_core.model.towers import Towers
 from twotower_core.model.vocabulary import Encoded
 from twotower_core.ragged import owners_of
 from twotower_training.batches import Batch
-from twotower_training.examples import Examples
+from twotower_training.examples.dataset import Examples
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def forward(towers: Towers, examples: Examples, batch: Batch) -> Forward:
     """Score a batch, looking up each of its items and table rows once for both towers."""
     catalogue, habits, width = examples.catalogue, batch.habits, len(batch.columns)
     rows, position = _distinct(np.append(batch.columns, habits.rows))
-    items, contexts = examples.items_in(batch.period, rows), examples.contexts.take(batch.context)
+    items, contexts = examples.items_in(batch.period, rows), batch.contexts
     _hide_ids(items, examples, batch)
     table_rows, tokens = _distinct(np.append(items.tokens, contexts.tokens))
     item_tokens, context_tokens = np.split(tokens, [len(items.tokens)])

@@ -13,7 +13,7 @@ from twotower_core.errors import TwotowerError
 from twotower_core.release import Release
 from twotower_training import distributed
 from twotower_training.batches import BatchPlan, build, planned
-from twotower_training.examples import Examples
+from twotower_training.examples.dataset import Examples
 from twotower_training.loss import forward, softmax_loss
 from twotower_training.optimizer import Optimizer
 
@@ -22,7 +22,7 @@ STEPS_WANTED = 900  # In one pass. A small log gets small batches.
 
 
 class Trainer:
-    """Takes gradient steps. All workers plan the same batches, and each builds its own share."""
+    """Takes gradient steps. Each worker has sessions of its own, and all take every step."""
 
     def __init__(self, examples: Examples, device: str | None = None) -> None:
         self.examples = examples
@@ -30,7 +30,8 @@ class Trainer:
         self.towers = deepcopy(examples.start.towers).to(self.device)
         self.optimizer = Optimizer(self.towers)
         self.seed = examples.settings.seed
-        sessions = examples.timeline.starts[examples.timeline.split]
+        split = examples.timeline.split
+        sessions = sum(sum(block.sessions) for block in examples.blocks if block.period < split)
         self.batch_size = int(np.clip(sessions // STEPS_WANTED, *BATCH_SIZES))
         self.sessions_seen = 0
 
@@ -43,7 +44,8 @@ class Trainer:
         """Take a step on each batch at its rate, and give the mean loss."""
         self.towers.train()
         loss = self._run(plans, rates, until, dropout)
-        self.sessions_seen += sum(len(plan.rows) for plan in plans)
+        seen = torch.tensor(sum(len(plan.picks) for plan in plans), device=self.device)
+        self.sessions_seen += int(distributed.total(seen))
         return loss
 
     @torch.no_grad()
@@ -70,9 +72,7 @@ class Trainer:
         random = np.random.default_rng([self.seed, moment, distributed.rank()])
         torch.manual_seed(int(random.integers(2**62)))
         sums = torch.zeros(2, device=self.device)
-        for first in range(0, len(plans), distributed.count()):
-            # A worker whose share has run out repeats a batch, so that all take the same steps.
-            plan = plans[min(first + distributed.rank(), len(plans) - 1)]
+        for step, plan in enumerate(plans):
             batch = build(self.examples, plan, until, random, dropout)
             result = forward(self.towers, self.examples, batch)
             loss = softmax_loss(result.scores, batch)
@@ -81,7 +81,7 @@ class Trainer:
             if rates is not None:
                 networks, rows = self.optimizer.gradients(loss, result.table)
                 table = distributed.merged(result.table_rows, rows)
-                self.optimizer.step(distributed.total(networks), *table, float(rates[first]))
+                self.optimizer.step(distributed.total(networks), *table, float(rates[step]))
         total, weight = distributed.total(sums).tolist()
         if not np.isfinite(total):
             raise TwotowerError("Training diverged. Try another `training.seed` or `similarity`.")

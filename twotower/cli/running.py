@@ -29,7 +29,7 @@ def demo(
     spec = write_demo(name, folder / name)
     project = twotower.Project(spec)
     done = project.run(local=local, watcher=terminal.watch)
-    request = sample_request(project.spec, done.market.dataset)
+    request = sample_request(project.spec, done.market.sample.dataset)
     out.print(f"\nThe feed of user {request['user_id']} at {request['time']}", style="bold")
     with project.open(search="memory") as live:
         show_feed(live.recommend(twotower.RecommendRequest(**request, k=10, explain=True)))
@@ -45,7 +45,7 @@ def init(
 ) -> None:
     """Draft a commented spec from your files or your database."""
     from twotower_core.runtime.files import write_text
-    from twotower_features.ingest.drafting.draft import draft_spec
+    from twotower_features.drafting.draft import draft_spec
 
     if spec.exists():
         raise InputError(f"{spec} already exists. Name another file with --out.")

@@ -55,7 +55,8 @@ def compare(
 ) -> Comparison:
     """Score a release, and whatever is asked for beside it, on the sessions from `split` on.
 
-    Whatever is trained here learns from the events before the split.
+    They are those of the market's users. Whatever is trained here learns from the events of the
+    whole market before the split.
     Our own model is then retrained too, which gives a cost on this machine and a control.
     """
     given = _score_given(market, split, recommendations) if recommendations else None
@@ -66,7 +67,9 @@ def compare(
     costs = {}
     for name, ablation in variants.items():
         started = time.process_time()
-        variant = fit(market, split, ablation=ablation, progress=_noting(progress, name)).scored
+        variant = fit(
+            market.whole, split, ablation=ablation, progress=_noting(progress, name)
+        ).scored
         spent = time.process_time() - started
         costs[name] = Cost(models=1, parameters=variant.parameters, cpu_seconds=spent)
         others.append(recommender_of(market, split, name, variant, alone=False))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from twotower.pipeline.champion_vectors import publish_champion
+from twotower.pipeline.shard_execution import event_store
 from twotower.pipeline.tables_by_signature import has_fresh_data
 from twotower_core.errors import InputError, TwotowerError
 from twotower_serving.index.folders import newest_snapshot
@@ -57,7 +58,9 @@ def _finish(registry: Registry, index: Index) -> str:
     make_current(registry.spec, registry.settings, index.snapshot.name)
     try:
         publish_champion(
-            registry, lambda each: index.release if each == version else registry.load(each)
+            registry,
+            event_store(registry.spec, registry.settings),
+            lambda each: index.release if each == version else registry.load(each),
         )
     except TwotowerError as error:
         raise TwotowerError(

@@ -6,11 +6,11 @@ from datetime import timedelta
 
 from twotower.pipeline.runs import Run
 from twotower_core.data.clock import to_datetime, to_micros
-from twotower_core.data.market import Market
+from twotower_core.data.market import ShardedMarket
 from twotower_core.errors import TwotowerError
 from twotower_core.release import Release
 from twotower_training.evaluation.across_signatures import why_incomparable
-from twotower_training.evaluation.splitting import default_split, held_out
+from twotower_training.evaluation.splitting import default_split, held_out, held_out_users
 
 _GRACE = timedelta(hours=1)  # Deleting a user or cancelling an order may take the newest event.
 
@@ -50,11 +50,11 @@ def plan_contest(run: Run, version: str, champion: Release) -> Contest:
     usual, cannot = default_split(market), f"It cannot be compared with version {version}"
     if own is None:
         return Contest(usual, doubt=f"{cannot}, for which the tables can no longer be read.")
-    if reason := why_incomparable(market, own):
+    if reason := why_incomparable(market.sample, own.of_users(market.sample.log.user_ids)):
         return Contest(usual, doubt=f"{cannot}: {reason}.")
 
     doubt, least = _older_data(run, version, champion, own), run.spec.gate.min_sessions
-    times = market.counted_sessions.requests.time
+    times = market.sample.counted_sessions.requests.time
     fallback = Contest(usual, doubt=doubt or f"{cannot}: no session is new to it or to its twin.")
     for twin in (False, True):
         try:
@@ -63,7 +63,7 @@ def plan_contest(run: Run, version: str, champion: Release) -> Contest:
             return Contest(usual, doubt=f"{cannot}, whose twin does not open. {error}")
         # An earlier split than the usual gives more sessions, up to half of them all.
         for split in (max(usual, learned), max(min(usual, int(times[len(times) // 2])), learned)):
-            if (sessions := len(held_out(market, split))) >= least:
+            if (sessions := len(held_out(held_out_users(market, split), split))) >= least:
                 return Contest(split, True, doubt)
             if twin and sessions and not fallback.compared:
                 few = (
@@ -74,7 +74,7 @@ def plan_contest(run: Run, version: str, champion: Release) -> Contest:
     return fallback
 
 
-def _older_data(run: Run, version: str, champion: Release, own: Market) -> str | None:
+def _older_data(run: Run, version: str, champion: Release, own: ShardedMarket) -> str | None:
     """A sentence if the tables end before the champion's did. Erased users' events count."""
     assert run.record.data
     last = max(run.record.data.last_event, to_datetime(own.end))

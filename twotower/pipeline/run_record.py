@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from twotower.pipeline.gate.verdict import Verdict
 from twotower.pipeline.step_results import StepResult
 from twotower_core.errors import TwotowerError
-from twotower_features.ingest.reader import DataSummary
+from twotower_features.ingest.summary import DataSummary
 from twotower_features.validation.checks import Validation
 from twotower_training.evaluation.results import Evaluation
 from twotower_training.record import TrainingRecord

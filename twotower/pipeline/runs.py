@@ -3,8 +3,8 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -14,14 +14,16 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import TypeAdapter
 
 from twotower.pipeline.run_record import RunRecord
-from twotower_core.data.dataset import Dataset
-from twotower_core.data.market import Market
+from twotower.pipeline.shard_execution import event_store
 from twotower_core.errors import InputError, TwotowerError
-from twotower_core.runtime.files import remove, write_text
+from twotower_core.runtime.files import atomic, remove, write_text
 from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
+from twotower_features.store.manifest import StoredTables
+from twotower_features.store.market import FeastFeatures, StoredMarket
+from twotower_features.store.store import EventStore
 from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import Registry
 
@@ -31,9 +33,10 @@ if TYPE_CHECKING:
     from twotower_training.loop import TrainedModel
 
 RECORD = "record.json"
-WORK = "work"
+WORK, TABLES = "work", "tables"
 RUNS_KEPT = 10  # Of each pipeline. Every report stays in MLflow.
 
+_STORED = "tables.json"
 _SIGNATURES = TypeAdapter(dict[str, Signature])
 
 
@@ -46,6 +49,13 @@ def run_lock(spec: Spec, settings: Settings) -> Path:
     return settings.state(spec) / "run.lock"
 
 
+def tables_in_use(spec: Spec, settings: Settings) -> Iterator[StoredTables]:
+    """The tables that the runs under way have read."""
+    for file in runs_folder(spec, settings).glob(f"*/{WORK}/{TABLES}/*/{_STORED}"):
+        with suppress(FileNotFoundError):
+            yield StoredTables.model_validate_json(file.read_bytes())
+
+
 @dataclass
 class Run:
     """A run's record and folders, and what its steps share. Use it in a `with` block."""
@@ -55,8 +65,7 @@ class Run:
     record: RunRecord
     frames: Mapping[str, Any] = field(default_factory=dict)  # In-memory tables, by spec path.
     progress: Progress = unwatched
-    _datasets: dict[str, Dataset] = field(default_factory=dict)
-    _markets: dict[tuple[str, int], Market] = field(default_factory=dict)
+    _markets: dict[tuple[str, int], StoredMarket] = field(default_factory=dict)
     _releases: dict[tuple[str, bool], "Release"] = field(default_factory=dict)
     _indexes: dict[tuple[str, str], "Index"] = field(default_factory=dict)
     _resources: ExitStack = field(default_factory=ExitStack)
@@ -133,8 +142,12 @@ class Run:
         """The moment that the run's data describes."""
         return self.record.cutoff or self.record.started
 
+    @cached_property
+    def store(self) -> EventStore:
+        return event_store(self.spec, self.settings, local=self.record.local)
+
     @property
-    def market(self) -> Market:
+    def market(self) -> StoredMarket:
         """The tables under the run's spec."""
         market = self.market_under(self.spec.signature)
         if market is None:
@@ -143,25 +156,30 @@ class Run:
             )
         return market
 
-    def market_under(self, signature: Signature) -> Market | None:
+    def market_under(self, signature: Signature) -> StoredMarket | None:
         """The tables as a release with this signature reads them, if the run has read them so."""
-        key = signature.tables_key
-        if key not in self._datasets:
-            if not (folder := self.work / "tables" / key).exists():
-                return None
-            self._datasets[key] = Dataset.load(folder)
-        reading = key, signature.model.history
+        reading = signature.tables_key, signature.model.history
         if reading not in self._markets:
+            if not (folder := self.work / TABLES / signature.tables_key).exists():
+                return None
             same = reading == (self.spec.signature.tables_key, self.spec.model.history)
-            spec = self.spec if same else self.spec.under(signature)
-            self._markets[reading] = Market(spec, self._datasets[key])
+            self._markets[reading] = StoredMarket(
+                self.spec if same else self.spec.under(signature),
+                self.store.storage,
+                StoredTables.model_validate_json((folder / _STORED).read_bytes()),
+                self.store.executor,
+                FeastFeatures.load(folder),
+            )
         return self._markets[reading]
 
-    def keep(self, market: Market) -> None:
-        """Store a reading of the tables for the later steps."""
+    def keep(self, market: StoredMarket) -> None:
+        """Hold on to a reading of the tables for the later steps, whatever the store does next."""
         key = market.spec.signature.tables_key
-        market.dataset.save(self.work / "tables" / key)
-        self._datasets[key] = market.dataset
+        with atomic(self.work / TABLES / key) as draft:
+            draft.mkdir()
+            (draft / _STORED).write_text(market.tables.model_dump_json())
+            market.feast.save(draft)
+        self.store.keep(market.tables)
         self._markets[key, market.spec.model.history] = market
 
     def kept_signatures(self) -> dict[str, Signature]:

@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import BaseModel
 
 from twotower.pipeline.gate.verdict import Verdict
-from twotower_features.ingest.reader import DataSummary
+from twotower_features.ingest.summary import DataSummary
 from twotower_features.validation.checks import Validation
 from twotower_training.evaluation.results import Evaluation
 from twotower_training.record import TrainingRecord

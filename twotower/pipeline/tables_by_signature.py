@@ -11,9 +11,10 @@ from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
 from twotower_features.export import read_export
 from twotower_features.ingest.loader import MissingColumnError
-from twotower_features.ingest.reader import IngestResult
 from twotower_features.lookup.users import UserStore
 from twotower_features.online.database import StoreDownError
+from twotower_features.store.staged import Export
+from twotower_features.store.store import EventStore
 from twotower_serving.index.folders import newest_snapshot
 from twotower_serving.index.snapshots import covers
 
@@ -22,20 +23,25 @@ def read_under(
     signature: Signature,
     spec: Spec,
     settings: Settings,
+    store: EventStore,
     frames: Mapping[str, Any],
     cutoff: datetime | None = None,
-) -> IngestResult:
+    *,
+    quick: bool = False,
+) -> Export:
     """The tables as a release reads them, or an `InputError` if they no longer have its inputs.
 
     Where its column of places, kinds or search text is gone, the spec's is its new name.
     """
     try:
-        export = read_export(spec.under(signature), settings, frames, cutoff, set_aside=False)
+        export = read_export(
+            spec.under(signature), settings, store, frames, cutoff, quick=quick, set_aside=False
+        )
     except MissingColumnError as error:
         if (renamed := _renamed(signature, spec.signature, error.key)) == signature:
             raise
-        return read_under(renamed, spec, settings, frames, cutoff)
-    if gone := list(_abandoned(signature, spec.signature, export.dataset)):
+        return read_under(renamed, spec, settings, store, frames, cutoff, quick=quick)
+    if gone := list(_abandoned(signature, spec.signature, export.sample)):
         raise InputError(
             f"It reads {', '.join(gone)}, which the spec and the tables no longer have."
         )

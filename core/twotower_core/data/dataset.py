@@ -1,17 +1,13 @@
 """The user's tables after reading: clean, typed and under fixed column names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from datetime import datetime
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, Self
 
 import polars as pl
 
 from twotower_core.data.feature_kinds import KINDS
 from twotower_core.data.feature_log import FeatureLog
-from twotower_core.runtime.files import atomic
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import KindName
 
@@ -52,7 +48,6 @@ ITEMS: dict[str, pl.DataType] = {
 USERS: dict[str, pl.DataType] = {"id": pl.String()}
 
 TABLES = ("events", "items", "users")
-_LOGS = ("item_logs", "user_logs")
 
 
 @dataclass(frozen=True)
@@ -91,25 +86,6 @@ class Dataset:
             conform(items, ITEMS, spec.item_features).sort("id"),
             conform(users, USERS, spec.user_features).sort("id"),
         )
-
-    def before(self, cutoff: datetime) -> Self:
-        return replace(self, events=self.events.filter(pl.col("time") < cutoff))
-
-    def save(self, folder: Path) -> None:
-        with atomic(folder) as draft:
-            draft.mkdir()
-            for table in TABLES:
-                getattr(self, table).write_parquet(draft / f"{table}.parquet", compression="lz4")
-            for logs in _LOGS:
-                for number, log in enumerate(getattr(self, logs)):
-                    log.write_parquet(draft / f"{logs}-{number:04}.parquet")
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        read = partial(pl.read_parquet, glob=False)
-        events, items, users = (read(folder / f"{table}.parquet") for table in TABLES)
-        logs = (tuple(map(read, sorted(folder.glob(f"{name}-*.parquet")))) for name in _LOGS)
-        return cls(events, items, users, *logs)
 
 
 def conform(

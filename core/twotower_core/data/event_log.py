@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from twotower_core.arrays import Floats, Ints
-from twotower_core.data.catalogue import Catalogue
+from twotower_core.data.catalogue import NOT_LISTED, Catalogue
 from twotower_core.data.history import History
 from twotower_core.ragged import offsets_of, ranges
 from twotower_core.spec import Spec
@@ -37,6 +37,23 @@ class EventLog:
             weight=weight.to_numpy(),
             lat=events["lat"].to_numpy(),
             lon=events["lon"].to_numpy(),
+        )
+
+    def listed(self) -> Self:
+        """The log without the events whose item the catalogue lacks. Every user stays."""
+        at = np.flatnonzero(self.item != NOT_LISTED)
+        return self.take(at, at.searchsorted(self.offsets))
+
+    def take(self, at: Ints, offsets: Ints) -> Self:
+        """The events at some positions, divided anew among the users."""
+        return type(self)(
+            self.user_ids,
+            offsets,
+            self.item[at],
+            self.time[at],
+            self.weight[at],
+            self.lat[at],
+            self.lon[at],
         )
 
     def history(self, user: Ints, end: Ints, limit: int) -> History:

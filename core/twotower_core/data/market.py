@@ -1,7 +1,12 @@
-"""A dataset in the form that training, evaluation and indexing work on."""
+"""Users' events in the form that training, evaluation and indexing work on.
 
+A `Market` is in memory. A `ShardedMarket` may be of any size: it is a `Market` for each shard.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol, Self
 
 import numpy as np
 import polars as pl
@@ -13,18 +18,77 @@ from twotower_core.data.event_log import EventLog
 from twotower_core.data.feature_log import values_as_of
 from twotower_core.data.sessions import Sessions
 from twotower_core.data.user_limits import within_daily_limits
+from twotower_core.runtime.executor import Result
 from twotower_core.spec import Spec
+
+
+class ShardedMarket(Protocol):
+    """All users, in shards. Each user's events and profile are whole in one of them."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    @property
+    def catalogue(self) -> Catalogue: ...
+
+    @property
+    def end(self) -> int:
+        """Just after the newest event. Exports lag the clock, so "recent" is counted from here."""
+
+    @property
+    def sample(self) -> "Market":
+        """Users drawn at random, who fit in memory. In a small market they are everyone."""
+
+    @property
+    def sample_share(self) -> float:
+        """The share of all users that is in the sample."""
+
+    def map(self, function: Callable[["Market"], Result]) -> Iterator[Result]:
+        """A function of each shard, in order. It may run elsewhere: see `Executor`."""
+
+    def gather(self, share: float, since: int | None = None) -> "Market":
+        """At least a random share of the users, or of those with an event from some time on."""
+
+    def of_users(self, ids: pl.Series) -> "Market":
+        """At least these users."""
 
 
 @dataclass(frozen=True)
 class Market:
-    """A dataset with its catalogue, event log and sessions, each built when first asked for."""
+    """A dataset with its catalogue, event log and sessions, each built when first asked for.
+
+    It is also a `ShardedMarket` of one shard.
+    """
 
     spec: Spec
     dataset: Dataset
+    part_of: ShardedMarket | None = None  # Set if these are some of a larger market's users.
+    shard: int = 0  # Their number in that, if they are one of its shards.
+
+    sample_share = 1.0
+
+    @property
+    def whole(self) -> ShardedMarket:
+        """All users, over whom popularity and the like are counted."""
+        return self.part_of or self
+
+    @property
+    def sample(self) -> Self:
+        return self
+
+    def map(self, function: Callable[["Market"], Result]) -> Iterator[Result]:
+        yield function(self)
+
+    def gather(self, share: float, since: int | None = None) -> Self:
+        return self
+
+    def of_users(self, ids: pl.Series) -> Self:
+        return self
 
     @cached_property
     def catalogue(self) -> Catalogue:
+        if self.part_of:
+            return self.part_of.catalogue
         return Catalogue.of(self.dataset.items, self.spec.timezone)
 
     @cached_property
@@ -72,5 +136,4 @@ class Market:
 
     @property
     def end(self) -> int:
-        """Just after the newest event. Exports lag the clock, so "recent" is counted from here."""
-        return int(self.log.time.max()) + 1
+        return self.part_of.end if self.part_of else int(self.log.time.max()) + 1

@@ -38,7 +38,7 @@ class Sessions:
     ) -> Self:
         """Every session, in order of time."""
         user = owners_of(log.offsets)
-        begins = np.append(True, (np.diff(user) != 0) | (np.diff(log.time) != 0))
+        begins = (np.diff(user, prepend=-1) != 0) | (np.diff(log.time, prepend=0) != 0)
         moment = np.flatnonzero(begins)[np.cumsum(begins) - 1]
         start = pl.col("moment")
         if spec.events.session:

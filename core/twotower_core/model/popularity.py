@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +11,7 @@ import numpy as np
 from twotower_core.arrays import Bools, Floats, Ints
 from twotower_core.data.clock import DAY
 from twotower_core.data.event_log import EventLog
-from twotower_core.data.market import Market
+from twotower_core.data.market import Market, ShardedMarket
 from twotower_core.ragged import owners_of
 
 HALF_LIVES_DAYS = (3.0, 14.0, 60.0, np.inf)
@@ -21,6 +22,7 @@ COUNTS = 2 * len(HALF_LIVES_DAYS)
 # A cosine and a sine for each cycle.
 RHYTHMS = 2 * len(CYCLES_DAYS)
 
+_EVER = HALF_LIVES_DAYS.index(np.inf)
 _RHYTHM_PRIOR = 8.0  # An item's rhythm is shrunk as if it had this many more events, at all hours.
 
 
@@ -31,35 +33,26 @@ class Popularity:
     columns: Floats  # [catalogue row, COUNTS + RHYTHMS]
 
     @classmethod
-    def of(cls, market: Market, time: int) -> Self:
+    def of(cls, market: ShardedMarket, time: int) -> Self:
         """The popularity of the days completed before `time`."""
         return next(cls.over_time(market, [time]))
 
     @classmethod
-    def over_time(cls, market: Market, times: Sequence[int]) -> Iterator[Self]:
+    def over_time(cls, market: ShardedMarket, times: Sequence[int]) -> Iterator[Self]:
         """`of` at each of some ascending times, in one pass over the log.
 
         Counts fade up to the newest day with events, so a log that has stopped keeps its trends.
         """
-        log, size = market.log, len(market.catalogue)
-        day, first = log.time // DAY, _first_with_item(log, size)
-        half_lives = np.array(HALF_LIVES_DAYS)[:, None]
-        counts, rhythms = np.zeros((2, len(half_lives), size)), np.zeros((RHYTHMS, size))
-        through, newest = -np.inf, None
-        for time in times:
-            at = np.flatnonzero((day >= through) & (day < time // DAY) & market.counted)
-            through = time // DAY
-            if len(at):
-                item, weight, latest = log.item[at], log.weight[at], day[at].max()
-                counts *= 0.5 ** ((0 if newest is None else latest - newest) / half_lives)
-                newest = latest
-                for scale, half_life in enumerate(HALF_LIVES_DAYS):
-                    faded = weight * 0.5 ** ((newest - day[at]) / half_life)
-                    counts[0, scale] += np.bincount(item, faded, size)
-                    counts[1, scale] += np.bincount(item, faded * first[at], size)
-                for total, wave in zip(rhythms, waves(log.time[at]).T, strict=True):
-                    total += np.bincount(item, weight * wave, size)
-            columns = [*np.log1p(counts), rhythms / (counts[0, -1] + _RHYTHM_PRIOR)]
+        size = len(market.catalogue)
+        spans = [_Span(None, np.zeros((COUNTS + RHYTHMS, size), np.float32)) for _ in times]
+        for found in market.map(partial(_spans, times)):
+            for span, (rows, part) in zip(spans, found, strict=True):
+                span.add(part, rows)
+        total = _Span(None, np.zeros((COUNTS + RHYTHMS, size)))
+        for span in spans:
+            total.add(span, slice(None))
+            counts, rhythms = total.sums[:COUNTS], total.sums[COUNTS:]
+            columns = np.log1p(counts), rhythms / (counts[_EVER] + _RHYTHM_PRIOR)
             yield cls(np.ascontiguousarray(np.concatenate(columns).T, np.float32))
 
     def save(self, folder: Path) -> None:
@@ -71,13 +64,45 @@ class Popularity:
         return cls(np.asarray(np.load(folder / "popularity.npy", mmap_mode="r")))
 
 
-def event_counts(market: Market, time: int, days: int | None = None) -> Floats:
-    """Each catalogue row's events in the last `days` days completed before `time`, or in all."""
-    log, end = market.log, time // DAY * DAY
-    counted = log.time < end
-    if days is not None:
-        counted &= log.time >= end - days * DAY
-    return np.bincount(log.item[counted], minlength=len(market.catalogue)).astype(np.float32)
+@dataclass
+class _Span:
+    """The sums over some days, with counts faded up to the newest that has events."""
+
+    newest: int | None
+    sums: Floats  # [COUNTS + RHYTHMS, items]
+
+    def add(self, other: Self, rows: Ints | slice) -> None:
+        """Add a span that is about some rows of this one's items."""
+        if other.newest is not None:
+            newest = other.newest if self.newest is None else max(self.newest, other.newest)
+            self.sums *= self._fading(newest)
+            self.sums[:, rows] += other.sums * other._fading(newest)
+            self.newest = newest
+
+    def _fading(self, day: int) -> Floats:
+        half_lives = np.array([*HALF_LIVES_DAYS, *HALF_LIVES_DAYS, *[np.inf] * RHYTHMS])
+        days = 0 if self.newest is None else day - self.newest
+        fading: Floats = (0.5 ** (days / half_lives)).astype(self.sums.dtype)[:, None]
+        return fading
+
+
+def _spans(times: Sequence[int], shard: Market) -> list[tuple[Ints, _Span]]:
+    """For the days completed between each time and the one before: the items chosen, and sums."""
+    log, size = shard.log, len(shard.catalogue)
+    day, first = log.time // DAY, _first_with_item(log, size)
+    span_of = (np.array(times) // DAY).searchsorted(day, side="right")
+
+    def summed(at: Ints) -> tuple[Ints, _Span]:
+        chosen = np.bincount(log.item[at], minlength=size) > 0
+        item, weight = (chosen.cumsum() - 1)[log.item[at]], log.weight[at]
+        newest = int(day[at].max()) if len(at) else None
+        age = ((newest or 0) - day[at]).astype(np.float32)
+        faded = [weight * np.exp2(-age / half_life) for half_life in HALF_LIVES_DAYS]
+        terms = [*faded, *(each * first[at] for each in faded), *(weight * waves(log.time[at]).T)]
+        sums = np.array([np.bincount(item, term) for term in terms], np.float32)
+        return np.flatnonzero(chosen), _Span(newest, sums)
+
+    return [summed(np.flatnonzero((span_of == at) & shard.counted)) for at in range(len(times))]
 
 
 def waves(time: Ints) -> Floats:
@@ -88,8 +113,10 @@ def waves(time: Ints) -> Floats:
 
 
 def _first_with_item(log: EventLog, items: int) -> Bools:
-    first = np.zeros(len(log.item), bool)
-    first[np.unique(owners_of(log.offsets) * items + log.item, return_index=True)[1]] = True
+    pairs = owners_of(log.offsets) * items + log.item
+    order = pairs.argsort(kind="stable")
+    first = np.empty(len(pairs), bool)
+    first[order] = np.diff(pairs[order], prepend=-1) > 0
     return first
 
 

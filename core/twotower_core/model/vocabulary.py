@@ -4,9 +4,9 @@ An id, a category, a tag and a word each own a row. A number is shared between t
 two quantiles around it. An empty cell, or a value that training never saw, adds nothing.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Self, cast
@@ -174,12 +174,15 @@ class Vocabulary:
         return cls(signature, known, {name: each.struct.unnest() for name, each in cached.items()})
 
     @cached_property
-    def _positions(self) -> Callable[[str], dict[str, int]]:
-        return cache(lambda section: {value: at for at, value in enumerate(self.known[section])})
+    def _positions(self) -> dict[str, dict[str, int]]:
+        """Each value's position, in the sections that a request has needed."""
+        return {}
 
     def _look_up(self, section: str, owner: Ints, tokens: pl.Series) -> tuple[Ints, Ints, Floats]:
         if len(tokens) <= _FEW:  # Polars would spend longer planning than a request may take.
-            known = self._positions(section)
+            if (known := self._positions.get(section)) is None:
+                values = enumerate(self.known[section])
+                known = self._positions[section] = {value: at for at, value in values}
             position = np.array([known.get(token, -1) for token in tokens.to_list()], np.int64)
         else:
             position = _positions_in(self.known[section], tokens)

@@ -11,7 +11,7 @@ from twotower_core.errors import InputError, suggestion
 from twotower_core.spec.learning import Model, Training
 from twotower_core.spec.operations import EvaluationSettings, Gate, Schedule, Serving
 from twotower_core.spec.signature import KindName, Signature
-from twotower_core.spec.tables import Events, FeastSource, Items, Users
+from twotower_core.spec.tables import Events, FeastSource, Items, Source, Users
 from twotower_core.strict import StrictModel, sentence
 
 
@@ -77,6 +77,19 @@ class Spec(StrictModel):
             else:
                 update[name] = feast and section.model_validate({"feast": feast})
         return self.model_copy(update=update)
+
+    def without_paths(self) -> Self:
+        """The spec without its paths and queries, any of which may hold a password."""
+
+        def masked(part: Any) -> Any:
+            if isinstance(part, tuple):
+                return tuple(map(masked, part))
+            if not isinstance(part, Source):
+                return part
+            update = {name: masked(value) for name, value in part}
+            return part.model_copy(update=update | {"path": part.path and "-", "sql": None})
+
+        return self.model_copy(update={name: masked(value) for name, value in self})
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

@@ -15,7 +15,8 @@ from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
 from twotower_features.feast_inputs.outages import FeastDownError
 from twotower_features.feast_inputs.repos import repo_of
-from twotower_features.ingest.reader import IngestResult
+from twotower_features.store.market import FeastFeatures
+from twotower_features.store.staged import Export
 
 if TYPE_CHECKING:
     from twotower_features.feast_inputs.client import FeastClient, OnlineValues
@@ -24,29 +25,30 @@ _USERS_SAMPLED = 1000
 
 
 def with_feast_inputs(
-    export: IngestResult,
+    export: Export,
     signature: Signature,
     spec: Spec,
     settings: Settings,
     *,
     past: bool,
     present: bool,
-) -> IngestResult:
+) -> Export:
     """An export with a signature's Feast features, for the users and items that it has.
 
     Their `past` comes from the offline store, to train and evaluate. The items' `present` values
     come from the online store, to make an index.
     """
-    dataset, warnings = export.dataset, list(export.summary.warnings)
+    market, found, warnings = export.market, FeastFeatures(), list(export.summary.warnings)
+    events, items = export.sample.events, market.items["id"]
     if not signature.feast_columns or not (past or present):
         return export
     from twotower_features.feast_inputs.client import FeastClient
 
     if signature.users.feast and past:
         client = FeastClient(repo_of(spec, settings, signature.users), signature.users)
-        users = dataset.events["user"].unique()
-        logs = _logs(client, users, dataset.events.select("time", id="user"))
-        dataset = replace(dataset, user_logs=logs)
+        users = pl.concat(market.events(each, ["user"])["user"].unique() for each in market.shards)
+        logs = _logs(client, users, events.select("time", id="user"), export)
+        found = replace(found, user_logs=logs)
         if present:
             recent = pl.concat(log["id"].tail(_USERS_SAMPLED) for log in logs).unique()
             values = _present(client, recent)
@@ -54,24 +56,28 @@ def with_feast_inputs(
     if signature.items.feast:
         client = FeastClient(repo_of(spec, settings, signature.items), signature.items)
         if past:
-            logs = _logs(client, dataset.items["id"], dataset.events.select("time", id="item"))
-            dataset = replace(dataset, item_logs=logs)
+            logs = _logs(client, items, events.select("time", id="item"), export)
+            found = replace(found, item_logs=logs)
         if present:
-            values = _present(client, dataset.items["id"])
+            values = _present(client, items)
             if problems := _unmaterialized(client, values, "items"):
                 raise FeastDownError(problems[0])
             warnings += _blank(values, "items")
-            dataset = replace(dataset, items=dataset.items.with_columns(values.columns.values()))
+            found = replace(found, item_values=pl.DataFrame(values.columns))
     summary = export.summary.model_copy(update={"warnings": warnings})
-    return replace(export, dataset=dataset, summary=summary)
+    return replace(export, market=replace(market, feast=found), summary=summary)
 
 
-def _logs(client: "FeastClient", ids: pl.Series, events: pl.DataFrame) -> tuple[FeatureLog, ...]:
-    """Each view's log, or an `InputError` if a feature has a value for none of the events."""
+def _logs(
+    client: "FeastClient", ids: pl.Series, events: pl.DataFrame, export: Export
+) -> tuple[FeatureLog, ...]:
+    """Each view's log, or an `InputError` if a feature has a value for none of some events."""
     time = events["time"].dt.epoch("us").to_numpy()
     logs = []
     for view in client.views:
-        log = client.offline(view, ids, int(time.min()), int(time.max()))
+        log = client.offline(
+            view, ids, to_micros(export.summary.first_event), to_micros(export.summary.last_event)
+        )
         it = f"`{client.where}`: the view `{view.definition.name}`"
         if log.is_empty():
             raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from twotower_core.spec import tables
 from twotower_features.ingest.baskets import goes_with, one_row_for_each_item
@@ -26,63 +27,86 @@ class _Computation:
     expression: Expression
 
 
-def assemble(
-    loader: Loader,
-    key: str,
-    source: tables.Source,
-    columns: Mapping[str, str],
-    *,
-    optional: Collection[str] = (),
-    lists: Collection[str] = (),
-    categories: Collection[str] = (),
-) -> RawTable:
-    """`columns` maps each name to the spec key that asks for it.
+@dataclass(frozen=True)
+class Assembly:
+    """How to make a table of a source's rows, or of any stretch of them."""
 
-    A column comes from the first table that has it. Those in `lists` may have several rows for
-    each key of a join, which become one list. Those in `categories` have few values.
-    """
-    where = source.where and Expression.parse(f"{key}.where", source.where, is_condition=True)
-    needed = dict.fromkeys(where.columns if where else (), f"{key}.where") | dict(columns)
-    joins, fill = keyed_joins(key, source), source.fill_down
-    asked = [*needed, *optional, *(name for join in joins.values() for name in join.keys)]
-    pending, wanted = _computations(loader, key, source, asked)
-    to_fill = dict.fromkeys([*fill.by, *fill.columns] if fill else (), f"{key}.fill_down")
+    loader: Loader
+    key: str
+    source: tables.Source
+    columns: Mapping[str, str]  # Each name, with the spec key that asks for it.
+    optional: Collection[str] = ()
+    lists: Collection[str] = ()  # These may have several rows for a join's key, as one list.
 
-    table = loader.load(key, source, dict.fromkeys([*wanted, *to_fill]), categories)
-    require(to_fill, table)
-    table = _filled_down(table, [*wanted, *to_fill], pending)
-    table, others = _computed(table, pending), []
-    for join_key, join in joins.items():
-        require(dict.fromkeys(join.keys, f"{join_key}.using"), table)
-        table = _itemized(table, pending, join.keys)
-        lacking = [name for name in wanted if name not in table]
-        using = dict.fromkeys(join.keys.values(), f"{join_key}.using")
-        other = assemble(loader, join_key, join, using, optional=lacking).settle()
-        brought = [name for name in lacking if name in other]
-        table = _computed(joined(table, other, join.keys, brought, lists), pending)
-        loader.joined.update({(key, name): other.path for name in brought})
-        others.append(other)
-    inputs = {name: each.expression.key for each in pending for name in each.expression.columns}
-    require(inputs | needed, table, *others)
-    if where and isinstance(source, tables.Events) and not fill:
-        question_partial_orders(table, source, where.columns)
-    table = _itemized(table, pending)
-    return where.filter(table) if where and len(table) else table
+    @property
+    def to_read(self) -> list[str]:
+        """The columns to take from the source. One comes from the first table that has it."""
+        return list(dict.fromkeys([*self._computations[1], *self._to_fill]))
 
+    @property
+    def expressions(self) -> list[Expression]:
+        return [*(each.expression for each in self._computations[0]), *filter(None, [self._where])]
 
-def _computations(
-    loader: Loader, key: str, source: tables.Source, asked: list[str]
-) -> tuple[list[_Computation], list[str]]:
-    """The computations that are needed, in order, and the columns to read for them and the rest."""
-    needed: list[_Computation] = []
-    for name, sql in reversed(source.compute.items()):
-        expression = Expression.parse(f"{key}.compute.{name}", sql)
-        if names := [each for each in asked if squashed(each) == squashed(name)]:
-            needed.insert(0, _Computation(names, expression))
-            asked = [*(each for each in asked if each not in names), *expression.columns]
-        else:
-            loader.rejects.warnings.append(f"`{expression.key}` is unused: no other key names it.")
-    return needed, list(dict.fromkeys(asked))
+    def whole(self) -> RawTable:
+        return self.of(self.loader.load(self.key, self.source, self.to_read))
+
+    def of(self, table: RawTable) -> RawTable:
+        """Some rows of `to_read`: filled down, joined, computed and filtered."""
+        loader, key, source, where = self.loader, self.key, self.source, self._where
+        pending, wanted = list(self._computations[0]), self._computations[1]
+        require(self._to_fill, table)
+        table = _filled_down(table, self.to_read, pending)
+        table, others = _computed(table, pending), []
+        for join_key, join in keyed_joins(key, source).items():
+            require(dict.fromkeys(join.keys, f"{join_key}.using"), table)
+            table = _itemized(table, pending, join.keys)
+            lacking = [name for name in wanted if name not in table]
+            if join_key not in loader.join_tables:
+                using = dict.fromkeys(join.keys.values(), f"{join_key}.using")
+                assembly = Assembly(loader, join_key, join, using, lacking)
+                loader.join_tables[join_key] = assembly.whole().settle()
+            other = loader.join_tables[join_key]
+            brought = [name for name in lacking if name in other]
+            table = _computed(joined(table, other, join.keys, brought, self.lists), pending)
+            loader.joined.update({(key, name): other.path for name in brought})
+            others.append(other)
+        inputs = {name: each.expression.key for each in pending for name in each.expression.columns}
+        require(inputs | self._needed, table, *others)
+        if where and isinstance(source, tables.Events) and not source.fill_down:
+            question_partial_orders(table, source, where.columns)
+        table = _itemized(table, pending)
+        return where.filter(table) if where and len(table) else table
+
+    @cached_property
+    def _where(self) -> Expression | None:
+        sql = self.source.where
+        return Expression.parse(f"{self.key}.where", sql, is_condition=True) if sql else None
+
+    @property
+    def _needed(self) -> dict[str, str]:
+        tested = self._where.columns if self._where else ()
+        return dict.fromkeys(tested, f"{self.key}.where") | dict(self.columns)
+
+    @property
+    def _to_fill(self) -> dict[str, str]:
+        fill = self.source.fill_down
+        return dict.fromkeys([*fill.by, *fill.columns] if fill else (), f"{self.key}.fill_down")
+
+    @cached_property
+    def _computations(self) -> tuple[list[_Computation], list[str]]:
+        """Those that are needed, in order, and the columns to read for them and for the rest."""
+        joins = keyed_joins(self.key, self.source).values()
+        asked = [*self._needed, *self.optional, *(name for join in joins for name in join.keys)]
+        needed: list[_Computation] = []
+        for name, sql in reversed(self.source.compute.items()):
+            expression = Expression.parse(f"{self.key}.compute.{name}", sql)
+            if names := [each for each in asked if squashed(each) == squashed(name)]:
+                needed.insert(0, _Computation(names, expression))
+                asked = [*(each for each in asked if each not in names), *expression.columns]
+            else:
+                unused = f"`{expression.key}` is unused: no other key names it."
+                self.loader.rejects.warnings.append(unused)
+        return needed, list(dict.fromkeys(asked))
 
 
 def _computed(table: RawTable, pending: list[_Computation]) -> RawTable:

@@ -10,6 +10,7 @@ import polars as pl
 
 from twotower_core.errors import InputError
 from twotower_core.normalization import EXACT_FLOATS
+from twotower_core.spec.tables import Source
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.sources.databases import DUCKDB_SANDBOX, duckdb_complaint
 from twotower_features.ingest.values import cells
@@ -31,6 +32,10 @@ _OF_TEXT = re.compile(
 _TEXT_TYPE = re.compile(r"(?i)(var|bp)?char|text|string|json")
 _OF_TIME = re.compile(r"strftime|date_?(trunc|part|diff|sub)|timezone")
 _PASSES_ON = re.compile(r"OPERATOR_COALESCE|CASE_EXPR|if|ifnull|nullif|list_value|greatest|least")
+_VOLATILE = re.compile(
+    r"(?i)\b(now|today|age|ago|random|\w*uuid\w*|\w*current_\w+|transaction_timestamp)\W?\("
+    r"|\b(current_(date|time)|localtime)"
+)
 _SINCE_1970 = ("epoch_ms(", "make_timestamp_")  # These give times in UTC, without saying so.
 
 
@@ -39,6 +44,7 @@ class Expression:
     key: str
     sql: str  # A query in which each use of a column has a name of its own.
     inputs: dict[str, tuple[str, Use]]  # The column and its use, by that name.
+    spans_rows: bool  # A row's value may depend on other rows.
 
     @property
     def columns(self) -> list[str]:
@@ -66,7 +72,8 @@ class Expression:
                 "SELECT json_deserialize_sql(?)", [json.dumps(parsed)]
             ).fetchall()
         sql = query.removeprefix("SELECT ")
-        return cls(key, f"({sql})::BOOLEAN" if is_condition else sql, inputs)
+        spans_rows = any(node["class"] == "WINDOW" for node, _ in _walk(select))
+        return cls(key, f"({sql})::BOOLEAN" if is_condition else sql, inputs, spans_rows)
 
     def evaluate(self, table: RawTable) -> pl.Series:
         """One value for each row."""
@@ -106,6 +113,11 @@ class Expression:
                 f"{table.cite(holds.is_null(), *self.columns)}. Keep them with `OR ... IS NULL`."
             )
         return table.skip(~holds.fill_null(False), "left out by `where`")
+
+
+def is_volatile(source: Source) -> bool:
+    """Whether a source's SQL may make something else of the same row later, as `now()` does."""
+    return any(map(_VOLATILE.search, [source.where or "", *source.compute.values()]))
 
 
 def _connect() -> "DuckDBPyConnection":

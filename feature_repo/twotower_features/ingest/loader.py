@@ -47,12 +47,11 @@ class Loader:
     personal: Mapping[str, PersonalColumns] = field(default_factory=dict)  # By table.
     rejects: Rejects = field(default_factory=Rejects)
     joined: dict[tuple[str, str], str] = field(default_factory=dict)  # Paths, by table and column.
+    join_tables: dict[str, RawTable] = field(default_factory=dict)  # By key, each read once.
 
-    def load(
-        self, key: str, source: Source, wanted: Collection[str], categories: Collection[str] = ()
-    ) -> RawTable:
-        """Those of the wanted columns that a source has. `categories` may come as categorical."""
-        reader = BatchReader(self.folder, self.frames, self.rejects.warnings, categories)
+    def load(self, key: str, source: Source, wanted: Collection[str]) -> RawTable:
+        """Those of the wanted columns that a source has."""
+        reader = BatchReader(self.folder, self.frames, self.rejects.warnings)
         batches = reader.read("" if key == _NO_SPEC else key, source, wanted)
         return self.stack(key, source, list(batches))
 

@@ -24,7 +24,7 @@ _FAR_KM = 300  # No local market is this wide, and a swap within one is seldom l
 
 def out_of_reach(spec: Spec, dataset: Dataset, warnings: list[str]) -> float:
     """The share of events whose item was out of their reach, in an even sample of a large log."""
-    if not _limits_reach(dataset.items):
+    if not _limits_reach(dataset.items) or dataset.events.is_empty():
         return 0.0
     trips = _trips(spec, dataset)
     warnings += [*_unplaced(spec, dataset), *_distances(trips.drop_nans())]

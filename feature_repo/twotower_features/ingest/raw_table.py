@@ -14,7 +14,7 @@ from twotower_core.redaction import without_credentials
 from twotower_core.spec.signature import KindName
 from twotower_core.spec.tables import Source
 from twotower_features.ingest.personal import PersonalColumns
-from twotower_features.ingest.rejects import FILE, ROW, Rejects, SetAside
+from twotower_features.ingest.rejects import FILE, ROW, Rejects, SetAside, settle
 from twotower_features.ingest.sources.headers import names_a_word_list
 from twotower_features.ingest.values import cells
 from twotower_features.ingest.values.codes import Coded
@@ -197,21 +197,8 @@ class RawTable:
 
     def settle(self) -> Self:
         """Stop if too many rows were faulty or none is left, and otherwise warn of the faults."""
-        entries = [entry for entry in self.rejects.entries if entry.table == self.key]
-        entries.sort(key=lambda entry: -entry.rows.height)
-        faults = [entry for entry in entries if entry.fault]
-        faulty, limit = sum(entry.rows.height for entry in faults), self.source.max_set_aside
-        path, total = self.path, faulty + len(self)
-        if faulty > limit * total:
-            raise InputError(
-                f"{faulty:,} of {total:,} rows in {path} cannot be used, more than the "
-                f"{limit:.0%} that `{self.key}.max_set_aside` allows. "
-                + " ".join(_described(entry) for entry in faults)
-            )
-        if not len(self):
-            reasons = " ".join(map(_described, entries))
-            raise InputError(f"{path} has no rows to use. {reasons}".strip())
-        self.rejects.warnings.extend(f"Set aside from {self.key}: {_described(e)}" for e in faults)
+        counts = self.rejects.notes().set_aside
+        self.rejects.warnings.extend(settle(self.key, self.source, counts, len(self)))
         return self
 
     def _repeats_personal(self, cell: str) -> bool:
@@ -232,8 +219,3 @@ class RawTable:
                 message = f"{self.cite(unread, column)}, which is {problem}. {advice}"
                 self.doubt(unread, raw.count(), message, "Such cells are read as empty.")
         return values
-
-
-def _described(entry: SetAside) -> str:
-    count = f"{entry.rows.height:,} {'row' if entry.rows.height == 1 else 'rows'}"
-    return f"{count} {entry.reason}" + (f", such as {entry.fault}" if entry.fault else ".")

@@ -1,13 +1,18 @@
 """What reading left out and what it doubts, so that no row disappears silently."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 import polars as pl
+from pydantic import BaseModel
 
+from twotower_core.errors import InputError
+from twotower_core.redaction import without_credentials
 from twotower_core.runtime.files import atomic
+from twotower_core.spec.tables import Source
 from twotower_features.ingest.personal import PersonalColumns
 from twotower_features.ingest.sources import grid
 from twotower_features.ingest.sources.selection import ROW as ROW
@@ -18,7 +23,29 @@ FILE = "\0file"  # With `ROW`, where a row came from. No header has this name.
 # In such a row, any cell may be in the wrong column.
 _SHIFTED = (grid.OVERFLOW, grid.OPEN_QUOTE, grid.INSIDE_QUOTES, grid.ABOVE_HEADER)
 
+MOST_LISTED = 100_000  # Rows of a table with one reason. All are counted.
+
 IdTest = Callable[[pl.Series], pl.Series]
+
+
+class Count(BaseModel, frozen=True):
+    """How many rows of a table were set aside for a reason."""
+
+    table: str
+    reason: str
+    rows: int
+    fault: str | None = None  # As in `SetAside`. It is empty if the first case is not known.
+
+    def __str__(self) -> str:
+        count = f"{self.rows:,} {'row' if self.rows == 1 else 'rows'}"
+        return f"{count} {self.reason}" + (f", such as {self.fault}" if self.fault else ".")
+
+
+class Notes(BaseModel):
+    """What a reading found, less the rows."""
+
+    set_aside: list[Count] = []
+    warnings: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -41,12 +68,19 @@ class Rejects:
         read = self.rows_read[table]
         assert read == used + aside, f"{table}: {read} rows read, {used} used, {aside} set aside"
 
-    def counts(self) -> dict[str, int]:
-        counts: dict[str, int] = {}
-        for entry in self.entries:
-            reason = f"{entry.table}: {entry.reason}"
-            counts[reason] = counts.get(reason, 0) + entry.rows.height
-        return counts
+    def notes(self) -> Notes:
+        counts = (
+            Count(table=each.table, reason=each.reason, rows=each.rows.height, fault=each.fault)
+            for each in self.entries
+        )
+        return Notes(set_aside=summed(counts), warnings=list(dict.fromkeys(self.warnings)))
+
+    def list_rows_of(self, entries: Iterable[SetAside]) -> None:
+        """Add some rows, as far as there is room for their table and reason."""
+        for entry in entries:
+            alike = (e for e in self.entries if (e.table, e.reason) == (entry.table, entry.reason))
+            if (room := MOST_LISTED - sum(each.rows.height for each in alike)) > 0:
+                self.entries.append(replace(entry, rows=entry.rows.head(room)))
 
     def without(self, personal: Mapping[str, PersonalColumns], is_erased: IdTest) -> Self:
         """Less the rows of erased users. A row that may be anybody's keeps only its origin."""
@@ -63,8 +97,11 @@ class Rejects:
 
         return replace(self, entries=[cleared(entry) for entry in self.entries])
 
-    def write(self, path: Path) -> None:
-        """A CSV file of the rows set aside: their origin, the reason, and the cells read."""
+    def write(self, path: Path, kept: pl.Expr | None = None) -> None:
+        """A CSV file of the rows set aside: their origin, the reason, and the cells read.
+
+        `kept` chooses the rows of the present file that stay in it.
+        """
         origin = {"table": pl.String, "file": pl.String, "row": pl.UInt32, "reason": pl.String}
         parts = [pl.DataFrame(schema=origin)]
         for entry in self.entries:
@@ -83,8 +120,43 @@ class Rejects:
                     reason=pl.lit(entry.reason),
                 )
             )
+        if kept is not None:
+            with suppress(
+                FileNotFoundError, pl.exceptions.PolarsError
+            ):  # It is the user's to edit.
+                earlier = pl.read_csv(path, infer_schema=False, glob=False).filter(kept)
+                parts.append(earlier.cast({"row": pl.UInt32}))
+        rows = pl.concat(parts, how="diagonal")
+        rows = rows.filter(pl.int_range(pl.len()).over("table", "reason") < MOST_LISTED)
         with atomic(path) as draft:
-            spreadsheet_safe(pl.concat(parts, how="diagonal")).write_csv(draft)
+            spreadsheet_safe(rows).write_csv(draft)
+
+
+def summed(counts: Iterable[Count]) -> list[Count]:
+    """One count for the faults of each table and reason, and one for its other rows."""
+    totals: dict[tuple[str, str, bool], Count] = {}
+    for count in counts:
+        if earlier := totals.get(key := (count.table, count.reason, count.fault is None)):
+            update = {"rows": earlier.rows + count.rows, "fault": earlier.fault or count.fault}
+            count = earlier.model_copy(update=update)
+        totals[key] = count
+    return [count for count in totals.values() if count.rows]
+
+
+def settle(key: str, source: Source, counts: Iterable[Count], sound: int) -> list[str]:
+    """Stop if too many of a table's rows were faulty or none is sound, or give the warnings."""
+    own = sorted(summed(each for each in counts if each.table == key), key=lambda it: -it.rows)
+    faults = [each for each in own if each.fault is not None]
+    faulty, limit = sum(each.rows for each in faults), source.max_set_aside
+    path, total = without_credentials(source.path), faulty + sound
+    if faulty > limit * total:
+        raise InputError(
+            f"{faulty:,} of {total:,} rows in {path} cannot be used, more than the "
+            f"{limit:.0%} that `{key}.max_set_aside` allows. " + " ".join(map(str, faults))
+        )
+    if not sound:
+        raise InputError(f"{path} has no rows to use. {' '.join(map(str, own))}".strip())
+    return [f"Set aside from {key}: {each}" for each in faults]
 
 
 def spreadsheet_safe(frame: pl.DataFrame) -> pl.DataFrame:

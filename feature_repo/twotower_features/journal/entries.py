@@ -7,7 +7,7 @@ import orjson
 import polars as pl
 
 from twotower_core.spec.signature import EventInputs, Signature
-from twotower_features.journal.time_precision import Precision
+from twotower_features.time_precision import Precision
 
 _KEY = {
     "user": pl.String,
@@ -59,11 +59,12 @@ def kinds_under(events: EventInputs, names: pl.Series) -> pl.Series:
     return names.replace_strict(meant, default=None, return_dtype=pl.String)
 
 
-def matches(entries: pl.DataFrame, events: pl.DataFrame, signature: Signature) -> pl.DataFrame:
+def matches(
+    entries: pl.DataFrame, events: pl.DataFrame, signature: Signature, precision: Precision
+) -> pl.DataFrame:
     """Each entry's `member` with the `row` of each event that it stands for."""
     if entries.is_empty():
         return pl.DataFrame(schema={"member": pl.String, "row": pl.UInt32})
-    precision = Precision.of(events["time"], signature.timezone)
     after, before = precision.window(entries["time"].to_numpy())
     sent = entries.select("member", "user", "item", "kind", after=after, before=before)
     rows = events.select("user", "item", stored_kind="kind", stored=pl.col("time").dt.epoch("us"))

@@ -4,6 +4,7 @@ import hashlib
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import polars as pl
@@ -56,9 +57,9 @@ class Erasures:
     def catch_up(self) -> None:
         """Apply the erasures that the database missed, as one that is new or restored has."""
         if missed := {file.name for file in self._files()} - {*self.database.members(ERASED)}:
-            users = pl.Series(self.database.ids(USER_HISTORY), dtype=pl.String)
-            users.extend(entry_table(self.database.members(LIVE_EVENTS))["user"])
-            self._delete(users.filter(self.mask(users)).unique().to_list())
+            live = entry_table(self.database.members(LIVE_EVENTS))["user"]
+            for users in chain([live], map(pl.Series, self.database.pages(USER_HISTORY))):
+                self._delete(users.filter(self.mask(users)).unique().to_list())
             self.database.add(ERASED, missed)
 
     @property

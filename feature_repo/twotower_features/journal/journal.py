@@ -4,13 +4,11 @@ Each is a member of a set, so writers need no lock, and neither repeats nor orde
 """
 
 import uuid
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import polars as pl
 
-from twotower_core.data.dataset import Dataset
-from twotower_core.data.market import Market
 from twotower_core.errors import InputError, suggestion
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
@@ -20,7 +18,10 @@ from twotower_features.journal.erasures import Erasures
 from twotower_features.journal.migration import Migration
 from twotower_features.online.connection import open_database
 from twotower_features.online.database import CLOSED, LIVE_EVENTS, Database, StoreDownError
+from twotower_features.time_precision import Precision
 from twotower_features.views import repo_folder
+
+EventsOf = Callable[[pl.Series], pl.DataFrame]  # The events of some users.
 
 _TIMEOUT_S = 2
 
@@ -121,36 +122,23 @@ class Journal:
         """The `user`, `time`, `item` and `kind` of each retraction."""
         return self._entries().filter("retracted")
 
-    def withheld(self, events: pl.DataFrame) -> pl.Series:
-        """Whether each event is retracted, or an erased user's."""
-        retracted = matches(self.retractions(), events, self._signature)["row"]
-        return self.erased(events["user"]).scatter(retracted, True)
-
     def erasures(self) -> int:
         """How many users have ever been erased."""
         self.catch_up()
         return self._erasures.count()
 
-    def withhold(self, dataset: Dataset) -> Dataset:
-        """The dataset without erased users and retracted events; the same object if it has none."""
-        events, users = dataset.events, dataset.users
-        withheld, erased = self.withheld(events), self.erased(users["id"])
-        if not (withheld.any() or erased.any()):
-            return dataset
-        return replace(dataset, events=events.filter(~withheld), users=users.filter(~erased))
+    def settle(self, sources: Sequence[tuple[Signature, Precision, EventsOf]]) -> None:
+        """Drop the retracted live events, and those that the materialized tables include.
 
-    def settle(self, markets: Sequence[Market]) -> None:
-        """Drop the retracted live events, and those that the materialized markets include.
-
-        An event stays while a market that knows its kind lacks it. Retractions stay, since every
+        An event stays while a source that knows its kind lacks it. Retractions stay, since every
         later export may still have the row.
         """
         entries = self._entries().with_columns(kind_in_any_case=pl.col("kind").str.to_lowercase())
         live = entries.filter(~pl.col("retracted"))
         included = awaited = pl.repeat(False, len(live), eager=True)
-        for market in markets:
-            signature = market.spec.signature
-            matched = matches(live, market.dataset.events, signature)["member"]
+        for signature, precision, events_of in sources if len(live) else ():
+            events = events_of(live["user"].unique())
+            matched = matches(live, events, signature, precision)["member"]
             found = live["member"].is_in(matched.implode())
             included |= found
             awaited |= ~found & kinds_under(signature.events, live["kind"]).is_not_null()

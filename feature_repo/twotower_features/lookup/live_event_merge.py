@@ -8,7 +8,7 @@ import numpy as np
 
 from twotower_core.arrays import Bools, Floats, Ints
 from twotower_core.ragged import ranges
-from twotower_features.journal.time_precision import Precision
+from twotower_features.time_precision import Precision
 
 
 @dataclass(slots=True)

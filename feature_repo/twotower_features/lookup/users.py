@@ -1,9 +1,9 @@
 """What a request knows of its user: Feast's online values merged with the journal."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from itertools import compress
+from itertools import islice
 from typing import Any, Self
 
 import polars as pl
@@ -17,7 +17,6 @@ from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
 from twotower_features.journal.entries import parse_entries
 from twotower_features.journal.journal import Journal, LiveEvent
-from twotower_features.journal.time_precision import Precision
 from twotower_features.lookup.decoding import Decoder
 from twotower_features.lookup.live_event_merge import (
     NO_EVENTS,
@@ -29,10 +28,10 @@ from twotower_features.online.connection import open_database
 from twotower_features.online.database import Feature, FeaturesMissingError, Notes
 from twotower_features.online.feast_encoding import decode
 from twotower_features.online.layout import NOTES, Layout, view_keys
+from twotower_features.time_precision import Precision
 from twotower_features.views import USER_HISTORY, feature_name
 
 _TIMEOUT_S = 1
-_USERS_AT_ONCE = 10_000
 _LISTS = ("times", "item_ids", "kinds", "lats", "lons")
 
 
@@ -122,23 +121,9 @@ class UserStore:
         """Whether users' features are materialized for a signature."""
         return all(map(Layout.read(self._database).view, view_keys(signature)))
 
-    def ids(self, signature: Signature) -> list[str]:
-        """The sorted ids of all users who have materialized events under a signature."""
-        while True:
-            plan = self._plan(signature)
-            stored = sorted(set(self._database.ids(replace(USER_HISTORY, name=plan.history_view))))
-            if self._plan(signature) == plan:
-                break
-        counts: list[int | None] = []
-        for start in range(0, len(stored), _USERS_AT_ONCE):
-            users = stored[start : start + _USERS_AT_ONCE]
-            found, _ = self._values(users, signature, ("event_count",))
-            counts += decode((count for _, count, *_ in found), pl.Int64())
-        return list(compress(stored, counts))
-
     def sample(self, count: int) -> list[str]:
         """The ids of up to `count` materialized users."""
-        return self._database.ids(USER_HISTORY, count) if count else []
+        return list(islice(self._database.ids(USER_HISTORY), count))
 
     def _values(
         self, users: Sequence[str], signature: Signature, history: tuple[str, ...]

@@ -2,43 +2,48 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import polars as pl
 
 from twotower_core.data.clock import to_datetime, to_micros
-from twotower_core.data.market import Market
+from twotower_core.data.dataset import EVENT_KEY
+from twotower_core.errors import TwotowerError
 from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
 from twotower_features.definitions import register
-from twotower_features.journal.journal import Journal
+from twotower_features.journal.journal import EventsOf, Journal
+from twotower_features.materialization.changes import Computation
 from twotower_features.materialization.pinned_views import pinning
-from twotower_features.materialization.rolling_window import expired_events
-from twotower_features.materialization.rows import history_rows, item_rows, profile_rows
+from twotower_features.materialization.plans import Planner
+from twotower_features.materialization.rolling_window import RollingWindow
 from twotower_features.materialization.writer import NEWEST_EVENT, writing
 from twotower_features.offline import OfflineTable
 from twotower_features.online.connection import open_database
 from twotower_features.online.layout import THROUGH, Layout, is_history, view_keys
+from twotower_features.store.market import StoredMarket
+from twotower_features.time_precision import Precision
+from twotower_features.user_ranges import UserRange
 from twotower_features.views import ITEM_EMBEDDING, USER_EMBEDDING, USER_HISTORY
 
 
 @dataclass(frozen=True)
 class Materialized:
-    users: int  # How many had a row written or removed in the views that Feast knows.
+    users: int  # The most rows that were written or removed in one of the views that Feast knows.
     items: int
     online: bool  # False for a backfill: a later cutoff is live, so only the offline store changed.
 
 
 def materialize(
-    market: Market,
+    market: StoredMarket,
     settings: Settings,
     cutoff: datetime,
     progress: Progress = unwatched,
     *,
-    others: Sequence[Market] = (),
+    others: Sequence[StoredMarket] = (),
     frozen: Sequence[Signature] = (),
 ) -> Materialized:
     """Store the features as they stood just before `cutoff`, stamped with it.
@@ -47,37 +52,47 @@ def materialize(
     releases, whose users' features stay fresh too. `frozen` are kept signatures under which the
     tables cannot be read: a view that only they need stays as it is. Any other's is dropped.
 
-    Erased users and retracted events are left out. If it is interrupted, run it again.
+    Only the users whom the store has seen change are computed. If it is interrupted, run it again.
     """
     spec, journal = market.spec, Journal(market.spec, settings)
     with writing(spec, settings) as writer:
+        if journal.erasures() != market.tables.erasures:
+            raise TwotowerError("A user was erased during this run. Repeat it from `validate`.")
         online = writer.is_newest(USER_HISTORY, cutoff)
-        sources = _sources([market, *others] if online else [market], settings, cutoff)
+        sources = _sources([market, *others] if online else [market], cutoff)
         market = next(iter(sources.values()))
         kept = [*(other.spec.signature for other in others), *frozen]
-        has_events = not market.dataset.events.is_empty()
         histories = {key: source for key, source in sources.items() if is_history(key)}
-        expired = expired_events(writer.repo, histories, journal, save=online)
-        if not online:
-            expired = expired.filter((pl.col("time") < cutoff).fill_null(True))
+        window = RollingWindow(
+            writer.repo, histories, journal, None if online else to_micros(cutoff)
+        )
+        plan = Planner(writer, window, cutoff, online)
+        own = plan.history(market), plan.profile(market)
+        extra = {
+            key: (plan.history if is_history(key) else plan.profile)(source, key)
+            for key, source in sources.items()
+            if key not in view_keys(spec.signature)
+        }
+        if online:
+            window.follow(
+                _touched(market, [own[0], *(extra[key] for key in histories if key in extra)])
+            )
 
-        pinned = pinning(writer, spec.signature, kept, sources, expired, cutoff, progress)
+        pinned = pinning(writer, spec.signature, kept, sources, extra, cutoff, progress)
         with pinned if online else nullcontext():
-            user_rows = history_rows(market, expired), profile_rows(market)
-            users = [writer.update(rows, cutoff, online, progress) for rows in user_rows]
-        end = market.end if has_events else to_micros(cutoff)
-        items = [writer.update(rows, cutoff, online, progress) for rows in item_rows(market, end)]
+            users = [writer.update(each, cutoff, online, progress) for each in own]
+        items = [writer.update(each, cutoff, online, progress) for each in plan.items(market)]
         for view in (USER_EMBEDDING, ITEM_EMBEDDING):
             OfflineTable(writer.repo, view).conform()
         register(spec, settings)
         if online:
             stored = filter(is_history, Layout.read(writer.database).views)
             all_fresh = all(key in histories for key in stored)
-            journal.settle(list(histories.values()) if all_fresh else [])
-            writer.note(NEWEST_EVENT, to_datetime(end - 1).isoformat() if has_events else "")
+            journal.settle(list(map(_for_journal, histories.values())) if all_fresh else [])
+            writer.note(NEWEST_EVENT, to_datetime(market.end - 1).isoformat() if market.end else "")
             writer.note(THROUGH, cutoff.astimezone(UTC).isoformat())
             journal.leave_sqlite()
-    return Materialized(pl.concat(users).n_unique(), pl.concat(items).n_unique(), online)
+    return Materialized(max(users), max(items), online)
 
 
 def materialized_through(spec: Spec, settings: Settings) -> datetime | None:
@@ -95,19 +110,30 @@ def _noted_time(spec: Spec, settings: Settings, name: str) -> datetime | None:
     return datetime.fromisoformat(noted) if noted else None
 
 
-def _sources(markets: Sequence[Market], settings: Settings, cutoff: datetime) -> dict[str, Market]:
-    """For each view's key, the first market that has it, less later and withheld events."""
-    sources: dict[str, Market] = {}
+def _sources(markets: Sequence[StoredMarket], cutoff: datetime) -> dict[str, StoredMarket]:
+    """For each view's key, the first market that has it, less later events."""
+    sources: dict[str, StoredMarket] = {}
     for market in markets:
         if new := [key for key in view_keys(market.spec.signature) if key not in sources]:
-            sources |= dict.fromkeys(new, _as_of(market, cutoff, Journal(market.spec, settings)))
+            sources |= dict.fromkeys(new, market.before(to_micros(cutoff)))
     return sources
 
 
-def _as_of(market: Market, cutoff: datetime, journal: Journal) -> Market:
-    """The market less later and withheld events; the same object if it has none."""
-    dataset = market.dataset
-    if (dataset.events["time"] >= cutoff).any():
-        dataset = dataset.before(cutoff)
-    dataset = journal.withhold(dataset)
-    return market if dataset is market.dataset else replace(market, dataset=dataset)
+def _touched(market: StoredMarket, histories: Sequence[Computation]) -> Sequence[UserRange]:
+    """Ranges that do not overlap, and that hold every user of whom some history is computed."""
+    if len(histories) == 1:
+        return histories[0].ranges
+    if not all(each.is_partial for each in histories):
+        return market.shards
+    ids = [users.only for each in histories for users in each.ranges if users.only is not None]
+    touched = pl.concat([pl.Series("user", dtype=pl.String), *ids]).unique().to_frame()
+    own = (touched.filter(shard.holds()).to_series() for shard in market.shards)
+    return [UserRange.of(each) for each in own if len(each)]
+
+
+def _for_journal(market: StoredMarket) -> tuple[Signature, Precision, EventsOf]:
+    return (
+        market.spec.signature,
+        market.precision,
+        lambda ids: market.events(UserRange.of(ids), EVENT_KEY),
+    )

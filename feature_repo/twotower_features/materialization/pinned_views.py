@@ -7,17 +7,12 @@ layout again, and last the removal of what the layout no longer names.
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-import polars as pl
-
-from twotower_core.data.market import Market
 from twotower_core.runtime.progress import Progress
 from twotower_core.spec.signature import Signature
-from twotower_features.journal.time_precision import Precision
-from twotower_features.materialization.rows import history_rows, profile_rows
+from twotower_features.materialization.changes import Computation
 from twotower_features.materialization.writer import Writer
 from twotower_features.online.layout import (
     LAYOUT,
@@ -27,6 +22,7 @@ from twotower_features.online.layout import (
     plain_view,
     view_keys,
 )
+from twotower_features.store.market import StoredMarket
 from twotower_features.views import OFFLINE, USER_ID, View
 
 
@@ -35,14 +31,15 @@ def pinning(
     writer: Writer,
     own: Signature,
     kept: Sequence[Signature],
-    sources: Mapping[str, Market],
-    expired: pl.DataFrame,
+    sources: Mapping[str, StoredMarket],
+    pinned: Mapping[str, Computation],
     cutoff: datetime,
     progress: Progress,
 ) -> Iterator[None]:
     """Serve the `kept` signatures from views of their own while the block writes the plain ones.
 
-    `sources` has the tables for each key that can be brought up to date, `own`'s among them.
+    `sources` has the tables for each key that can be brought up to date, `own`'s among them, and
+    `pinned` has the rows of the others.
     """
     own_keys = view_keys(own)
     kept_keys = sorted({key for signature in kept for key in view_keys(signature)})
@@ -53,7 +50,7 @@ def pinning(
     views, precisions = dict(layout.views), dict(layout.precisions)
     for key, market in sources.items():
         if is_history(key):
-            precisions[key] = Precision.of(market.dataset.events["time"], market.spec.timezone).unit
+            precisions[key] = market.precision.unit
 
     def note() -> None:
         revised = Layout(views=views, precisions=precisions, revision=uuid.uuid4().hex)
@@ -63,10 +60,8 @@ def pinning(
     for key in kept_keys:
         if key in own_keys:
             continue
-        if key in sources:
-            market = sources[key]
-            rows = history_rows(market, expired) if is_history(key) else profile_rows(market)
-            writer.update(replace(rows, view=replace(rows.view, name=key)), cutoff, True, progress)
+        if key in pinned:
+            writer.update(pinned[key], cutoff, True, progress)
         elif views.get(key) == plain_view(key):
             writer.copy(_named(plain_view(key)), _named(key))
         else:

@@ -1,117 +1,179 @@
 """The events that have left a rolling export, which users have seen all the same.
 
 A window may keep a few stray old rows, so its edge is taken to reach past its oldest 1%. When the
-events up to that edge change, the stored ones before the new edge that the export lacks have
+days up to that edge change, the stored events before the new edge that the export lacks have
 expired. They come from the stored histories, and from a file of those that no history lists.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
-from twotower_core.arrays import Ints
+from twotower_core.data.clock import DAY, to_datetime
 from twotower_core.data.columns import label_column
 from twotower_core.data.dataset import EVENTS, TIME
-from twotower_core.data.market import Market
-from twotower_core.ragged import ranges
-from twotower_core.runtime.files import atomic, remove_drafts
+from twotower_core.runtime.files import remove_drafts
+from twotower_core.runtime.parquet import parquet_writer
+from twotower_features.journal.entries import matches
 from twotower_features.journal.journal import Journal
 from twotower_features.offline import OfflineTable
+from twotower_features.store.market import StoredMarket
+from twotower_features.store.states import State, in_state
+from twotower_features.user_ranges import UserRange
 from twotower_features.views import USER_HISTORY, USER_ID
 
 _FOLDER = "expiry"
 _EXPIRED, _UNLISTED = "expired.parquet", "unlisted.parquet"
-_STAMP = "twotower"  # In a file's metadata: the window's edge, or a checksum of the rows.
+_STAMP = "twotower"  # In the first file's metadata: the window's edge, and a digest of its days.
 _STRAYS = 0.01
 
 _PAIR = ["user", "item"]
-_SCHEMA = {name: EVENTS[name] for name in (*_PAIR, "kind", "time")}
+_SCHEMA = pl.Schema({name: EVENTS[name] for name in (*_PAIR, "kind", "time")})
 
 
-def expired_events(
-    repo: Path, histories: Mapping[str, Market], journal: Journal, *, save: bool
-) -> pl.DataFrame:
-    """The `user`, `item`, `kind` and `time` of events before the window, sorted by user.
+@dataclass
+class RollingWindow:
+    """Of each user's expired events with one item and kind, the first and the last are kept."""
 
-    `histories` has the tables for each history key. Call this before their views are updated. Of
-    each user's events with one item and kind, only the first and the last are kept.
-    """
-    folder, markets = repo / _FOLDER, list(histories.values())
-    expired = stored = _read(folder / _EXPIRED)
-    stamp = _stamp(folder / _EXPIRED)
-    previous = int(stamp.split()[0]) if stamp else None
-    times = [market.log.time for market in markets if len(market.log.time)]
+    repo: Path
+    histories: Mapping[str, StoredMarket]  # The tables for each history key, the spec's first.
+    journal: Journal
+    before: int | None = None  # For a backfill, which changes no file: its cutoff.
 
-    if times and (previous is None or stamp != _edge_stamp(times, previous)):
-        edge = min(int(np.quantile(each, _STRAYS, method="lower")) for each in times)
-        stamp, before_edge = _edge_stamp(times, edge), pl.col("time").dt.epoch("us") < edge
-        tables = [OfflineTable(repo, replace(USER_HISTORY, name=key)) for key in histories]
-        tables = [each for each in (OfflineTable(repo, USER_HISTORY), *tables) if each.exists()]
-        found = [_read(folder / _UNLISTED).filter(before_edge)]
-        found += [_listed_before(table, edge) for table in tables]
+    @cached_property
+    def retractions(self) -> pl.DataFrame:
+        return self.journal.retractions()
+
+    @property
+    def has_edge(self) -> bool:
+        """Whether the files were there before this run. If not, every user is to be looked at."""
+        return self._previous[0] is not None
+
+    def expired(self, users: UserRange) -> pl.DataFrame:
+        """The `user`, `item`, `kind` and `time` of some users' events before the window."""
+        if self.before is None:
+            return self._standing(_read(self._file(_EXPIRED), users))
+        events = (
+            self._after_moving(users) if self._has_moved else _read(self._file(_EXPIRED), users)
+        )
+        return self._standing(
+            events.filter((pl.col("time") < to_datetime(self.before)).fill_null(True))
+        )
+
+    def follow(self, ranges: Sequence[UserRange]) -> None:
+        """Bring the files up to date, before the views are. Only users in `ranges` have changed."""
+        if self._has_moved:
+            is_first = not self._tables  # No event is stored yet, so none can have expired.
+            _rewrite(
+                self._file(_EXPIRED),
+                [] if is_first else ranges,
+                self._after_moving,
+                self._stamp(self._edge),
+            )
+        has_long = any(
+            max(market.tally["activity"], default=0) > market.spec.model.history
+            for market in self.histories.values()
+        )
+        if ranges and (has_long or _stored_rows(self._file(_UNLISTED))):
+            _rewrite(self._file(_UNLISTED), ranges, self._unlisted, "")
+
+    def _file(self, name: str) -> Path:
+        return self.repo / _FOLDER / name
+
+    @cached_property
+    def _previous(self) -> tuple[int | None, str]:
+        """The last edge, if there was one, and its stamp."""
+        stamp = _stamp_of(self._file(_EXPIRED))
+        return int(stamp.split()[0]) if stamp else None, stamp
+
+    @cached_property
+    def _has_moved(self) -> bool:
+        edge, stamp = self._previous
+        has_events = any(market.end for market in self.histories.values())
+        return has_events and (edge is None or stamp != self._stamp(edge))
+
+    @cached_property
+    def _edge(self) -> int:
+        edges = []
+        for market in self.histories.values():
+            rows = market.tables.events.read_sample(market.storage, ["user", "time", "state"])
+            times = rows.filter(in_state(State.USED))["time"].to_physical().to_numpy()
+            times = times[times < market.end]
+            edges += [int(np.quantile(times, _STRAYS, method="lower"))] if len(times) else []
+        return min(edges, default=0)
+
+    def _stamp(self, edge: int) -> str:
+        checksums = (market.tally["checksum"].items() for market in self.histories.values())
+        days = [[each for each in own if each[0] <= edge // DAY] for own in checksums]
+        return f"{edge} {hashlib.sha256(repr(days).encode()).hexdigest()}"
+
+    @cached_property
+    def _tables(self) -> list[OfflineTable]:
+        views = [USER_HISTORY, *(replace(USER_HISTORY, name=key) for key in self.histories)]
+        return [table for view in views if (table := OfflineTable(self.repo, view)).exists()]
+
+    def _after_moving(self, users: UserRange) -> pl.DataFrame:
+        edge, (previous, _) = self._edge, self._previous
+        found = [_read(self._file(_UNLISTED), users).filter(pl.col("time") < to_datetime(edge))]
+        found += [_listed_before(table.latest(users), edge) for table in self._tables]
+        columns, markets = [*_PAIR, "time"], self.histories.values()
         if previous is None:
-            standing = [*(market.dataset.events for market in markets), journal.retractions()]
-            found += [_undated(table, standing) for table in tables]
-        leaving = pl.concat(found)
-        expired = pl.concat([expired, leaving.filter(~journal.withheld(leaving))])
+            found += [_undated(table.latest(users)) for table in self._tables]
+        expired = pl.concat([_read(self._file(_EXPIRED), users), *found])
+        theirs = UserRange.of(expired["user"].unique())  # Normalizing may have changed an id.
+        standing = [self.retractions]
         for market in markets:  # The export answers for what it has, or has again.
-            held = market.dataset.events.select(*_PAIR, "time")
-            held = held.filter(market.log.time <= max(edge, previous or edge))
-            expired = expired.join(held, on=held.columns, how="anti")
-        expired = _first_and_last(expired)
-    if len(expired) and (withheld := journal.withheld(expired)).any():
-        expired = expired.filter(~withheld)
+            standing.append(held := market.events(theirs, columns))
+            expired = expired.join(held, on=columns, how="anti")
+        if previous is None:
+            pairs = pl.concat(rows.select(_PAIR) for rows in standing)
+            undated = expired.filter(pl.col("time").is_null()).join(pairs, on=_PAIR, how="anti")
+            expired = pl.concat([expired.drop_nulls("time"), undated])
+        return _first_and_last(self._standing(expired))
 
-    if save and stamp:
-        if expired is not stored:
-            _write(folder / _EXPIRED, expired, stamp)
-        unlisted = pl.concat(map(_unlisted, markets))
-        if (checksum := str(unlisted.hash_rows().to_numpy().sum())) != _stamp(folder / _UNLISTED):
-            _write(folder / _UNLISTED, unlisted, checksum)
-    return expired
+    def _standing(self, events: pl.DataFrame) -> pl.DataFrame:
+        """Those of some events that are neither retracted nor an erased user's."""
+        market = next(iter(self.histories.values()))
+        retracted = matches(self.retractions, events, market.spec.signature, market.precision)
+        return events.filter(~self.journal.erased(events["user"]).scatter(retracted["row"], True))
+
+    def _unlisted(self, users: UserRange) -> pl.DataFrame:
+        """The events that are too old for their user's history."""
+        from_last = pl.len().over("user") - pl.int_range(pl.len()).over("user")
+        return pl.concat(
+            market.events(users, _SCHEMA.names()).filter(from_last > market.spec.model.history)
+            for market in self.histories.values()
+        )
 
 
 def erase_expired(repo: Path, user_ids: Sequence[str]) -> None:
     remove_drafts(repo / _FOLDER)
+    users = UserRange.of(pl.Series(user_ids))
     for file in (repo / _FOLDER / _EXPIRED, repo / _FOLDER / _UNLISTED):
-        events = _read(file)
-        if (theirs := events["user"].is_in(user_ids)).any():
-            _write(file, events.filter(~theirs), _stamp(file))
+        if len(_read(file, users)):
+            _rewrite(file, [users], lambda _: pl.DataFrame(schema=_SCHEMA), _stamp_of(file))
 
 
-def _edge_stamp(times: Sequence[Ints], edge: int) -> str:
-    """The edge, and how many events each reading of the tables has up to it."""
-    return " ".join(map(str, [edge, *((each <= edge).sum() for each in times)]))
-
-
-def _listed_before(table: OfflineTable, start: int) -> pl.DataFrame:
-    """The events before a time in the users' stored histories."""
-    rows = table.latest().filter(pl.col("times").list.last() < start)
+def _listed_before(rows: pl.LazyFrame, start: int) -> pl.DataFrame:
+    """The events before a time in some stored histories."""
+    rows = rows.filter(pl.col("times").list.last() < start)
     events = rows.select(user=USER_ID, item="item_ids", kind="kinds", time="times")
     events = events.explode("item", "kind", "time").filter(pl.col("time") < start)
     return _normalized(events.cast({"time": TIME}).collect())
 
 
-def _undated(table: OfflineTable, standing: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    """The items that 0.1.0 knew only as seen, less those that some `standing` row accounts for."""
-    cut = table.latest().filter(pl.col("event_count") > pl.col("times").list.len())
+def _undated(rows: pl.LazyFrame) -> pl.DataFrame:
+    """The items that some histories of 0.1.0 knew only as seen."""
+    cut = rows.filter(pl.col("event_count") > pl.col("times").list.len())
     pairs = cut.select(user=USER_ID, item=pl.col("seen_item_ids").list.set_difference("item_ids"))
     pairs = pairs.explode("item").drop_nulls().match_to_schema(_SCHEMA, missing_columns="insert")
-    undated = _normalized(pairs.collect())
-    for rows in standing:
-        undated = undated.join(rows.select(_PAIR), on=_PAIR, how="anti")
-    return undated
-
-
-def _unlisted(market: Market) -> pl.DataFrame:
-    """The events that are too old for their user's history."""
-    offsets = market.log.offsets
-    excess = np.maximum(np.diff(offsets) - market.spec.model.history, 0)
-    return market.dataset.events.select(*_SCHEMA)[ranges(offsets[:-1], excess)]
+    return _normalized(pairs.collect())
 
 
 def _first_and_last(events: pl.DataFrame) -> pl.DataFrame:
@@ -125,16 +187,28 @@ def _normalized(events: pl.DataFrame) -> pl.DataFrame:
     return events.with_columns(label_column(events[name]) for name in _PAIR)
 
 
-def _read(file: Path) -> pl.DataFrame:
-    return pl.read_parquet(file, glob=False) if file.exists() else pl.DataFrame(schema=_SCHEMA)
+def _read(file: Path, users: UserRange) -> pl.DataFrame:
+    if not file.exists():
+        return pl.DataFrame(schema=_SCHEMA)
+    return pl.scan_parquet(file, glob=False).filter(users.holds()).collect()
 
 
-def _stamp(file: Path) -> str:
+def _stamp_of(file: Path) -> str:
     return pq.read_metadata(file).metadata[_STAMP.encode()].decode() if file.exists() else ""
 
 
-def _write(file: Path, events: pl.DataFrame, stamp: str) -> None:
-    with atomic(file) as draft:
-        events.lazy().sink_parquet(
-            draft, compression="lz4", metadata={_STAMP: stamp}, sync_on_close="data"
-        )
+def _stored_rows(file: Path) -> int:
+    return int(pq.read_metadata(file).num_rows) if file.exists() else 0
+
+
+def _rewrite(
+    file: Path, ranges: Sequence[UserRange], rows: Callable[[UserRange], pl.DataFrame], stamp: str
+) -> None:
+    """Replace the rows of some ranges of users. The others' are copied a batch at a time."""
+    others = ~pl.any_horizontal(False, *(users.holds() for users in ranges))
+    with parquet_writer(file, _SCHEMA, {_STAMP: stamp}) as write:
+        if file.exists():
+            for batch in pl.scan_parquet(file, glob=False).filter(others).collect_batches():
+                write(batch)
+        for users in ranges:
+            write(rows(users))

@@ -1,17 +1,20 @@
-"""Each view's rows, computed from a market. Digests come first, so only changed rows are built."""
+"""Each view's rows for some entities. Digests come first, so only changed rows are built."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from twotower_core.arrays import Ints
-from twotower_core.data.market import Market
-from twotower_core.model.popularity import event_counts
+from twotower_core.data.clock import DAY, to_datetime
 from twotower_core.ragged import offsets_of, owners_of, ranges
+from twotower_features.ingest.values.codes import Coded
 from twotower_features.journal.entries import kinds_under
+from twotower_features.store.market import StoredMarket
+from twotower_features.user_ranges import UserRange
 from twotower_features.views import (
     ITEM_LISTING,
     ITEM_POPULARITY,
@@ -19,19 +22,19 @@ from twotower_features.views import (
     USER_HISTORY,
     View,
     feature_name,
-    item_attributes,
     user_profile,
 )
+
+HISTORY_COLUMNS = ("user", "item", "time", "kind", "lat", "lon")
 
 
 @dataclass(frozen=True)
 class Rows:
-    """All that a view should hold at one time."""
+    """All that a view should hold at one time, of some entities."""
 
     view: View
     ids: pl.Series
     digests: pl.Series  # Of the id and the features together.
-    sizes: Ints  # Roughly the work of building each row, in events.
     build: Callable[[Ints], pl.DataFrame]  # The features of the rows at some positions.
 
 
@@ -40,77 +43,94 @@ def table_rows(view: View, ids: pl.Series, features: list[pl.Series]) -> Rows:
     table = pl.DataFrame(features, schema=view.features)
     ids = ids.head(len(table))  # A view with no features has no rows.
     digests = table.with_columns(ids.alias(view.key)).hash_rows(view.schema_hash)
-    return Rows(view, ids, digests, np.ones(len(ids), np.int64), table.gather)
+    return Rows(view, ids, digests, table.gather)
 
 
-def profile_rows(market: Market) -> Rows:
-    spec, users = market.spec, market.dataset.users
-    profile = [users[column].alias(feature_name(column)) for column in spec.user_features]
-    return table_rows(user_profile(spec.signature), users["id"], profile)
+def profile_rows(market: StoredMarket, users: UserRange) -> Rows:
+    spec, profiles = market.spec, market.profiles(users)
+    features = [profiles[column].alias(feature_name(column)) for column in spec.user_features]
+    return table_rows(user_profile(spec.signature), profiles["id"], features)
 
 
-def item_rows(market: Market, time: int) -> list[Rows]:
-    spec, items = market.spec, market.catalogue.items
-    listing = [items[name] for name in ITEM_LISTING.features]
-    attributes = [items[column].alias(feature_name(column)) for column in spec.item_features]
-    popularity = [
-        pl.Series(name, event_counts(market, time, days)) for name, days in POPULARITY_DAYS.items()
+def item_rows(market: StoredMarket, view: View) -> Rows:
+    """The rows of the listing or of the attributes."""
+    items, names = (
+        market.items,
+        view.features if view is ITEM_LISTING else market.spec.item_features,
+    )
+    features = [
+        items[name].alias(feature) for name, feature in zip(names, view.features, strict=True)
     ]
-    return [
-        table_rows(ITEM_LISTING, items["id"], listing),
-        table_rows(item_attributes(spec.signature), items["id"], attributes),
-        table_rows(ITEM_POPULARITY, items["id"], popularity),
-    ]
+    return table_rows(view, items["id"], features)
 
 
-def history_rows(market: Market, expired: pl.DataFrame) -> Rows:
-    """`expired` are events from before the market's, sorted by user. They count only as seen."""
-    log, events, limit = market.log, market.dataset.events, market.spec.model.history
-    hashed = events.select("user", "item", "time", "kind", "lat", "lon")
-    hashes = hashed.hash_rows(USER_HISTORY.schema_hash + limit).to_numpy()
-    digests = np.add.reduceat(hashes, log.offsets[:-1])
+def popularity_rows(market: StoredMarket, end: int) -> Rows:
+    """Each item's events in the days before `end`, which is a midnight."""
+    totals = market.items.select(item="id", **dict.fromkeys(POPULARITY_DAYS, pl.lit(0, pl.Int64)))
+    for counts in market.executor(
+        partial(_event_counts, market, end), ((each,) for each in market.shards)
+    ):
+        totals = pl.concat([totals, counts]).group_by("item").sum()
+    totals = totals.sort("item")
+    return table_rows(ITEM_POPULARITY, totals["item"], totals.drop("item").get_columns())
 
+
+def history_rows(market: StoredMarket, users: UserRange, expired: pl.DataFrame) -> Rows:
+    """`expired` are those users' events from before the market's. They count only as seen."""
+    events, limit = market.events(users, HISTORY_COLUMNS).rechunk(), market.spec.model.history
     kinds = expired["kind"]
     expired = expired.filter(kinds.is_null() | kinds_under(market.spec.events, kinds).is_not_null())
-    runs = expired["user"].rle().struct.unnest()
-    run_offsets = offsets_of(runs["len"].cast(pl.Int64).to_numpy())
-    user_ids, run_user = _extended(log.user_ids, runs["value"])
-    departed = (0, len(user_ids) - len(log.user_ids))  # Users who have only expired events.
-    log = replace(log, user_ids=user_ids, offsets=np.pad(log.offsets, departed, "edge"))
-    digests, counts = np.pad(digests, departed), np.diff(log.offsets)
-    pair_hashes = expired.select("user", "item").hash_rows().to_numpy()
-    digests[run_user] += np.add.reduceat(pair_hashes, run_offsets[:-1])
-    first_expired, expired_counts = np.zeros((2, len(user_ids)), np.int64)
-    first_expired[run_user], expired_counts[run_user] = run_offsets[:-1], np.diff(run_offsets)
+    pairs = pl.concat(each.select("user", "item") for each in (events, expired))
 
-    def build(users: Ints) -> pl.DataFrame:
-        ends = log.offsets[users + 1]
-        history = log.history(users, ends, limit)
-        newest = -ranges(1 - ends, np.diff(history.offsets))
+    runs = events["user"].rle().struct.unnest()
+    ids, earlier_user = _extended(runs["value"], expired["user"])  # Some have only expired events.
+    counts = np.pad(runs["len"].cast(pl.Int64).to_numpy(), (0, len(ids) - len(runs)))
+    offsets = offsets_of(counts)
+    user = np.append(owners_of(offsets), earlier_user)
+    hashes = events.hash_rows(USER_HISTORY.schema_hash + limit), pairs[len(events) :].hash_rows()
+    digests = np.zeros(len(ids), np.uint64)
+    np.add.at(digests, user, pl.concat(hashes).to_numpy())
 
-        earlier = expired["item"].gather(ranges(first_expired[users], expired_counts[users]))
-        ids, earlier_item = _extended(market.catalogue.ids, earlier)
-        items = len(ids)
-        owner = owners_of(offsets_of(counts[users]))
-        pairs = owner * items + log.item[ranges(log.offsets[users], counts[users])]
-        earlier_pairs = owners_of(offsets_of(expired_counts[users])) * items + earlier_item
-        seen = np.sort(np.append(pairs, earlier_pairs))  # `np.unique` hashes, and takes longer.
+    def build(at: Ints) -> pl.DataFrame:
+        lengths = np.minimum(counts[at], limit)
+        history, newest = (
+            offsets_of(lengths),
+            events.drop("user")[-ranges(1 - offsets[at + 1], lengths)],
+        )
+
+        position = np.full(len(ids), -1)
+        position[at] = np.arange(len(at))
+        theirs = position[user] >= 0
+        items = Coded.of(pairs["item"].filter(theirs), lambda values: values)
+        seen = np.sort(position[user[theirs]] << 32 | items.codes.to_numpy())
         seen = seen[np.diff(seen, prepend=-1) > 0]
-        seen_counts = np.bincount(seen // items, minlength=len(users))
+        seen_counts = np.bincount(seen >> 32, minlength=len(at))
 
         features = {
-            "item_ids": _lists(history.offsets, ids.gather(history.item)),
-            "times": _lists(history.offsets, pl.Series(history.time)),
-            "kinds": _lists(history.offsets, events["kind"].gather(newest)),
-            "lats": _lists(history.offsets, pl.Series(history.lat)),
-            "lons": _lists(history.offsets, pl.Series(history.lon)),
-            "seen_item_ids": _lists(offsets_of(seen_counts), ids.gather(seen % items)),
-            "event_count": counts[users],
+            "item_ids": _lists(history, newest["item"]),
+            "times": _lists(history, newest["time"].to_physical()),
+            "kinds": _lists(history, newest["kind"]),
+            "lats": _lists(history, newest["lat"].fill_null(np.nan)),
+            "lons": _lists(history, newest["lon"].fill_null(np.nan)),
+            "seen_item_ids": _lists(
+                offsets_of(seen_counts), items.values.gather(seen & 0xFFFFFFFF)
+            ),
+            "event_count": counts[at],
             "item_count": seen_counts,
         }
         return pl.DataFrame(features, schema=USER_HISTORY.features)
 
-    return Rows(USER_HISTORY, user_ids, pl.Series(digests), counts + expired_counts, build)
+    return Rows(USER_HISTORY, ids, pl.Series(digests), build)
+
+
+def _event_counts(market: StoredMarket, end: int, users: UserRange) -> pl.DataFrame:
+    time = pl.col("time")
+    events = market.events(users, ["user", "item", "time"], time < to_datetime(end))
+    counts = {
+        name: (time >= to_datetime(end - days * DAY)).sum() if days else pl.len()
+        for name, days in POPULARITY_DAYS.items()
+    }
+    return events.group_by("item").agg(**counts).cast(dict.fromkeys(counts, pl.Int64))
 
 
 def _extended(ids: pl.Series, others: pl.Series) -> tuple[pl.Series, Ints]:

@@ -4,33 +4,39 @@ The offline files say what changed. The database keeps a checksum of what it hol
 is not the offline store's (after a crash, or on a new or emptied database) every row is rewritten.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial, reduce
+from operator import xor
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
-from twotower_core.arrays import Bools, Ints
 from twotower_core.runtime.locks import lock
 from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_features.materialization.rows import Rows
+from twotower_features.materialization.changes import (
+    Basis,
+    Changes,
+    Computation,
+    changes,
+    checksum_of,
+)
 from twotower_features.offline import OfflineTable
 from twotower_features.online.connection import open_database
 from twotower_features.online.database import Database, StoreDownError
 from twotower_features.online.feast_encoding import encode
+from twotower_features.user_ranges import UserRange
 from twotower_features.views import DIGEST, View, repo_folder
 
 NEWEST_EVENT = "newest_event"  # A note: the time of the newest event that is online.
 
 _CLOCK_SKEW, _LONGEST_RUN = timedelta(minutes=5), timedelta(days=1)
-_EVENTS_A_BATCH = 500_000  # These two bound the memory that an update takes.
-_ROW_COST = 10
+_ROWS_ENCODED_AT_ONCE = 25_000
 _USERS_A_COPY = 1_000
 
 
@@ -40,6 +46,8 @@ class _ViewState(BaseModel):
     time: datetime
     features: list[str]
     checksum: int | None  # None while it is being written.
+    basis: Basis | None = None
+    snapshot: int | None = None  # The offline store's last, when the two were alike.
 
 
 @dataclass
@@ -69,54 +77,81 @@ class Writer:
         newest_event = self.database.note(NEWEST_EVENT)
         return not newest_event or datetime.fromisoformat(newest_event) < time
 
+    def basis(self, view: View, time: datetime) -> tuple[Basis, datetime] | None:
+        """What a view was last made from and when, if an update at this time may build on that."""
+        held = self._held(view)
+        if not (held and held.basis and held.checksum is not None and held.time <= time):
+            return None
+        is_alike = held.snapshot == OfflineTable(self.repo, view).last_snapshot
+        return (held.basis, held.time) if is_alike else None
+
     def update(
-        self, rows: Rows, time: datetime, online: bool, progress: Progress = unwatched
-    ) -> pl.Series:
-        """Make `rows` the view's values from `time` on, and return the ids that were written."""
-        view, table, held = rows.view, OfflineTable(self.repo, rows.view), self._held(rows.view)
+        self,
+        computation: Computation,
+        time: datetime,
+        online: bool,
+        progress: Progress = unwatched,
+        *,
+        copy_to: Callable[[Changes], None] | None = None,
+    ) -> int:
+        """Give a view its values from `time` on, and return how many entities were written.
+
+        `copy_to` is given every row, changed or not.
+        """
+        view, ranges = computation.view, computation.ranges
+        table, held = OfflineTable(self.repo, view), self._held(view)
         if online and held and held.time > time:  # See `is_newest`.
             table.discard_after(max(time, datetime.now(UTC)))
             held = _ViewState(time=time, features=held.features, checksum=None)
         table.conform()
-        before = table.digests(time)
-        changed, removed = _differences(before, rows)
-        rewrite = online and (held is None or held.checksum != _checksum(before[DIGEST]))
-
-        created, touched = table.new_snapshot(), pl.concat([rows.ids.filter(changed), removed])
-        if len(touched):
-            table.pin(touched, time, held.time if held else time, created)
-        if online and (rewrite or len(touched)):
+        if computation.is_partial and held and held.checksum is not None:
+            checksum = held.checksum
+        else:
+            checksum = reduce(
+                xor, (checksum_of(each[DIGEST]) for each in table.digests(time, ranges))
+            )
+        rewrite = online and (held is None or held.checksum != checksum)
+        begun = rewrite
+        if rewrite:
             self._begin(view, held, time)
-            gone = _without(self._stored_ids(view), rows.ids) if rewrite else removed
-            self.database.delete(view, gone.to_list(), list(view.features))
-        if len(removed):
-            table.append(removed.to_frame(view.key), time, created)
+        has_strays = rewrite and view.features and any(self.database.ids(view))
 
-        positions, done = np.flatnonzero(changed | rewrite), 0
-        for batch in _batches(positions, rows.sizes):
-            ids, features = rows.ids.gather(batch), rows.build(batch)
-            if changed[batch].any():
-                identity = {view.key: ids, DIGEST: rows.digests.gather(batch)}
-                table.append(
-                    features.with_columns(**identity).filter(changed[batch]), time, created
-                )
+        before = zip(ranges, table.digests(time, ranges), strict=True)
+        calls = ((digests, ids, *computation.inputs(ids)) for ids, digests in before)
+        compute = partial(changes, computation.rows, rewrite or bool(copy_to))
+        created, written = table.new_snapshot(), 0
+        for done, found in enumerate(computation.executor(compute, calls), 1):
+            if len(touched := pl.concat([found.ids.filter(found.changed), found.removed])):
+                table.pin(touched, time, held.time if held else time, created)
+                if online and not begun:
+                    self._begin(view, held, time)
+                    begun = True
+                self._append(table, found, time, created)
             if online:
-                values = {column.name: encode(column) for column in features}
-                self.database.write(view, ids.to_list(), values, time)
-            done += len(batch)
-            progress(done, len(positions), view.name)
+                self._write(view, found, time, rewrite)
+            if copy_to:
+                copy_to(found)
+            checksum ^= found.checksum
+            written += len(found.ids) + len(found.removed) if rewrite else len(touched)
+            progress(done, len(ranges), view.name)
+        if has_strays:
+            self._delete_strays(table, time)
         if online:
-            self._note(view, time, view.features, _checksum(rows.digests))
-        return pl.concat([rows.ids.gather(positions), removed])
+            self._note(view, time, view.features, checksum, computation.basis)
+        return written
 
     def erase(self, view: View, entities: Sequence[str]) -> None:
         """Remove some entities' offline rows, after the database has lost their values."""
         table, held = OfflineTable(self.repo, view), self._held(view)
-        if held and held.checksum is not None and table.exists():
-            digests = table.digests(held.time)
-            theirs = _checksum(digests[DIGEST].filter(digests[view.key].is_in(entities)))
-            self._note(view, held.time, held.features, held.checksum ^ theirs)
+        if not (held and held.checksum is not None and table.exists()):
+            table.erase(entities)
+            return
+        basis = self.basis(view, held.time)
+        (theirs,) = table.digests(held.time, [UserRange.of(pl.Series(entities))])
+        checksum = held.checksum ^ checksum_of(theirs[DIGEST])
+        self._note(view, held.time, held.features, checksum)
         table.erase(entities)
+        self._note(view, held.time, held.features, checksum, basis and basis[0])
 
     def copy(self, source: View, target: View) -> None:
         """Give one user view the online values of another, whatever features that has."""
@@ -126,9 +161,7 @@ class Writer:
             return
         self._note(target, held.time, held.features, None)
         features = tuple((source.name, name) for name in held.features)
-        ids = self.database.ids(source)
-        for start in range(0, len(ids), _USERS_A_COPY):
-            users = ids[start : start + _USERS_A_COPY]
+        for users in self.database.pages(source, _USERS_A_COPY):
             rows, _ = self.database.read_users(users, features, (source.name,))
             found = {
                 user: [value or b"" for value in values]
@@ -143,7 +176,7 @@ class Writer:
         """Remove a view, online and offline."""
         if held := self._held(view):
             self._note(view, held.time, held.features, None)
-            self.database.delete(view, self.database.ids(view), held.features)
+            self._clear(view, held.features)
             self.database.delete_note(view.name)
         OfflineTable(self.repo, view).drop()
 
@@ -153,19 +186,58 @@ class Writer:
         self.database.create(view)
         self._note(view, time, [*view.features, *retired], None)
         if retired:
-            self.database.delete(view, self.database.ids(view), retired)
+            self._clear(view, retired)
 
-    def _stored_ids(self, view: View) -> pl.Series:
-        return pl.Series(self.database.ids(view) if view.features else [], dtype=pl.String)
+    def _append(
+        self, table: OfflineTable, found: Changes, time: datetime, created: datetime
+    ) -> None:
+        key = table.view.key
+        if len(found.removed):
+            table.append(found.removed.to_frame(key), time, created)
+        if found.changed.any():
+            rows = found.features.with_columns(found.ids.alias(key), found.digests.alias(DIGEST))
+            table.append(rows.filter(found.changed), time, created)
+
+    def _write(self, view: View, found: Changes, time: datetime, rewrite: bool) -> None:
+        self.database.delete(view, found.removed.to_list(), list(view.features))
+        wanted = found.changed | rewrite
+        ids, features = (
+            found.ids.filter(wanted),
+            found.features.filter(wanted) if len(found.ids) else found.features,
+        )
+        for start in range(0, len(ids), _ROWS_ENCODED_AT_ONCE):
+            rows = slice(start, start + _ROWS_ENCODED_AT_ONCE)
+            values = {column.name: encode(column) for column in features[rows]}
+            self.database.write(view, ids[rows].to_list(), values, time)
+
+    def _delete_strays(self, table: OfflineTable, time: datetime) -> None:
+        """Remove the entities that the database has and the offline store has not."""
+        view = table.view
+        for ids in map(pl.Series, self.database.pages(view)):
+            (known,) = table.digests(time, [UserRange.of(ids)])
+            strays = ids.filter(~ids.is_in(known[view.key].implode()))
+            self.database.delete(view, strays.to_list(), list(view.features))
+
+    def _clear(self, view: View, features: Sequence[str]) -> None:
+        for ids in self.database.pages(view):
+            self.database.delete(view, ids, features)
 
     def _held(self, view: View) -> _ViewState | None:
         note = self.database.note(view.name)
         return _ViewState.model_validate_json(note) if note else None
 
     def _note(
-        self, view: View, time: datetime, features: Iterable[str], checksum: int | None
+        self,
+        view: View,
+        time: datetime,
+        features: Iterable[str],
+        checksum: int | None,
+        basis: Basis | None = None,
     ) -> None:
-        held = _ViewState(time=time, features=list(features), checksum=checksum)
+        snapshot = OfflineTable(self.repo, view).last_snapshot
+        held = _ViewState(
+            time=time, features=list(features), checksum=checksum, basis=basis, snapshot=snapshot
+        )
         self.note(view.name, held.model_dump_json())
 
 
@@ -175,23 +247,3 @@ def writing(spec: Spec, settings: Settings) -> Iterator[Writer]:
     repo = repo_folder(spec, settings)
     with lock(repo / "writer.lock"):
         yield Writer(repo, open_database(spec, settings))
-
-
-def _differences(before: pl.DataFrame, rows: Rows) -> tuple[Bools, pl.Series]:
-    """Which rows are new or changed, and the ids that have gone."""
-    changed = ~rows.digests.is_in(before[DIGEST].implode()).to_numpy()
-    outdated = before[rows.view.key].filter(~before[DIGEST].is_in(rows.digests.implode()))
-    return changed, _without(outdated, rows.ids.filter(changed))
-
-
-def _without(ids: pl.Series, others: pl.Series) -> pl.Series:
-    return ids.filter(~ids.is_in(others.implode()))
-
-
-def _checksum(digests: pl.Series) -> int:
-    return int(np.bitwise_xor.reduce(digests.to_numpy()))
-
-
-def _batches(positions: Ints, sizes: Ints) -> list[Ints]:
-    batch = np.cumsum(sizes[positions] + _ROW_COST) // _EVENTS_A_BATCH
-    return np.split(positions, np.flatnonzero(np.diff(batch)) + 1) if len(positions) else []

@@ -1,8 +1,9 @@
 """What the online store and the journal need from the database that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import islice
 from types import MappingProxyType
 from typing import Any
 
@@ -69,8 +70,17 @@ class Database(ABC):
     def delete(self, view: View, ids: Sequence[str], features: Sequence[str]) -> None: ...
 
     @abstractmethod
-    def ids(self, view: View, limit: int | None = None) -> list[str]:
-        """The entities that have values in a view, and possibly others of their kind."""
+    def ids(self, view: View) -> Iterator[str]:
+        """The entities that have values in a view, and possibly others of their kind.
+
+        They are fetched a few at a time, and the view may be changed meanwhile.
+        """
+
+    def pages(self, view: View, size: int = 500_000) -> Iterator[list[str]]:
+        """`ids` in lists."""
+        ids = self.ids(view)
+        while page := list(islice(ids, size)):
+            yield page
 
     @abstractmethod
     def erase(self, users: Sequence[str]) -> None:

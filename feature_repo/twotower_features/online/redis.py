@@ -86,8 +86,8 @@ class RedisDatabase(Database):
         fields = [_stamp_field(view), *(_field(view.name, name) for name in features)]
         self._send(("HDEL", key, *fields) for key in self._keys(view, ids))
 
-    def ids(self, view: View, limit: int | None = None) -> list[str]:
-        return list(islice(self._scan(key_prefix(view.key)), limit))
+    def ids(self, view: View) -> Iterator[str]:
+        return self._scan(key_prefix(view.key))
 
     def erase(self, users: Sequence[str]) -> None:
         self._send(("DEL", entity_key(_USER_KEY, user) + self._project) for user in users)

@@ -105,10 +105,13 @@ class SqliteDatabase(Database):
             zip(_keys(view, ids)),
         )
 
-    def ids(self, view: View, limit: int | None = None) -> list[str]:
-        query = f"SELECT DISTINCT entity_key FROM {self._table(view)} LIMIT ?"
-        prefix = key_prefix(view.key)
-        return [entity_of(prefix, key) for (key,) in self._query(query, limit or -1)]
+    def ids(self, view: View) -> Iterator[str]:
+        query = f"SELECT DISTINCT entity_key FROM {self._table(view)} WHERE entity_key > ?"
+        query += " ORDER BY entity_key LIMIT ?"
+        prefix, last = key_prefix(view.key), b""
+        while rows := self._query(query, last, _ROWS_A_TRANSACTION):
+            yield from (entity_of(prefix, key) for (key,) in rows)
+            (last,) = rows[-1]
 
     def erase(self, users: Sequence[str]) -> None:
         keys = [entity_key(_USER_KEY, user) for user in users]

@@ -12,7 +12,8 @@ from twotower_core.data.feature_kinds import KINDS
 from twotower_core.spec import tables
 from twotower_core.spec.signature import KindName
 from twotower_features.ingest.tables.columns import dataset_columns
-from twotower_features.validation.samples import owners, stable_hash
+from twotower_features.ingest.values.codes import stable_hash
+from twotower_features.validation.samples import owners
 
 SHRUNK = "has not shrunk in scale"
 UNIFORM = "has not become one value"

@@ -1,5 +1,6 @@
 """Running expectations with Great Expectations: on the tables, and on the measures."""
 
+import re
 from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,8 @@ import polars as pl
 from twotower_core.errors import InputError, suggestion
 from twotower_core.spec import Spec
 from twotower_features.ingest.sources.complaints import without_cells
+from twotower_features.store.market import StoredMarket
+from twotower_features.user_ranges import EVERYONE
 from twotower_features.validation.checks import Check
 from twotower_features.validation.measures import Measure
 from twotower_features.validation.suites import CHANGES, TABLES, AddedExpectation, Entry, entry_of
@@ -16,6 +19,11 @@ from twotower_features.validation.suites import CHANGES, TABLES, AddedExpectatio
 if TYPE_CHECKING:
     from great_expectations.core import ExpectationValidationResult as Result
     from great_expectations.expectations.expectation import Expectation
+
+_ROW_BY_ROW = re.compile(
+    r"expect_column_(pair_values_.*|value_lengths_.*"
+    r"|values_to_(not_)?(be_null|be_between|be_in_set|match_.*))"
+)
 
 
 class ExpectationRunner:
@@ -53,16 +61,36 @@ class ExpectationRunner:
             passed = bool(result.success)
             yield Check(table=each.table, name=each.name, passed=passed, detail=each.detail)
 
-    def added(self, added: AddedExpectation, table: pl.DataFrame) -> Check:
-        """One of the user's expectations, on the whole table. Raises if it cannot be run."""
-        expectation, columns = added.expectation, _columns(added.expectation)
-        if unknown := [name for name in columns if name not in table]:
-            raise InputError(
-                f"{added.place} names the column `{unknown[0]}`, which `{added.table}` lacks."
-                f"{suggestion(unknown[0], table.columns)} It has {', '.join(table.columns)}."
-            )
+    def added(self, added: AddedExpectation, market: StoredMarket) -> Check:
+        """One of the user's expectations, on the whole table. Raises if it cannot be run.
+
+        One that judges each row on its own goes shard by shard. Any other needs its columns whole.
+        """
+        expectation, users = added.expectation, market.tables.users
+        read, shards = {
+            "events": (market.events, market.shards),
+            "users": (market.profiles, [each.users for each in users.shards] if users else []),
+            "items": (lambda _: market.items, []),
+        }[added.table]
+        tables = map(read, shards or [EVERYONE])
+        named = ", ".join(f"`{name}`" for name in _columns(expectation))
+        name = expectation.description or f"{expectation.expectation_type} {named}".strip()
+        if len(shards) < 2 or not _is_row_by_row(expectation):
+            whole = pl.concat(_needed(_with_columns(added, each), [expectation]) for each in tables)
+            return _check(added.table, name, self._run_added(added, whole))
+        results = [self._run_added(added, _with_columns(added, each)) for each in tables]
+        differ, rows, missing = (
+            sum(each.result.get(f"{figure}_count") or 0 for each in results)
+            for figure in ("unexpected", "element", "missing")
+        )
+        passed = rows - missing - differ >= getattr(expectation, "mostly", 1) * (rows - missing)
+        detail = f"{differ:,} of {rows:,} rows differ"
+        return Check(table=added.table, name=name, passed=passed, detail=detail, waivable=False)
+
+    def _run_added(self, added: AddedExpectation, table: pl.DataFrame) -> "Result":
+        expectation = added.expectation
         try:
-            result = self._batch(table, [expectation]).validate(
+            result: Result = self._batch(table, [expectation]).validate(
                 expectation, expectation_parameters=added.parameters
             )
             problem = _exception_in(result)
@@ -72,9 +100,7 @@ class ExpectationRunner:
             raise InputError(
                 f"{added.place} cannot be run: {without_cells(problem)}. Correct or remove it."
             )
-        named = ", ".join(f"`{name}`" for name in columns)
-        name = expectation.description or f"{expectation.expectation_type} {named}".strip()
-        return _check(added.table, name, result)
+        return result
 
     def _run_ours(
         self, suite: str, table: pl.DataFrame, expectations: Sequence["Expectation"]
@@ -90,12 +116,30 @@ class ExpectationRunner:
         return sorted(outcome.results, key=lambda result: result.expectation_config.meta["at"])
 
     def _batch(self, table: pl.DataFrame, expectations: Sequence["Expectation"]) -> Any:
-        """The columns that are needed, since pandas is slow to take the others."""
-        if all(
-            _columns(each) and not getattr(each, "row_condition", None) for each in expectations
-        ):
-            table = table.select(sorted({name for each in expectations for name in _columns(each)}))
-        return self._whole.get_batch({"dataframe": table.to_pandas()})
+        return self._whole.get_batch({"dataframe": _needed(table, expectations).to_pandas()})
+
+
+def _needed(table: pl.DataFrame, expectations: Sequence["Expectation"]) -> pl.DataFrame:
+    """The columns that some expectations need, since pandas is slow to take the others."""
+    if all(_columns(each) and not getattr(each, "row_condition", None) for each in expectations):
+        return table.select(sorted({name for each in expectations for name in _columns(each)}))
+    return table
+
+
+def _with_columns(added: AddedExpectation, table: pl.DataFrame) -> pl.DataFrame:
+    """The table, or an `InputError` if it lacks a column that an expectation names."""
+    if unknown := [name for name in _columns(added.expectation) if name not in table]:
+        raise InputError(
+            f"{added.place} names the column `{unknown[0]}`, which `{added.table}` lacks."
+            f"{suggestion(unknown[0], table.columns)} It has {', '.join(table.columns)}."
+        )
+    return table
+
+
+def _is_row_by_row(expectation: "Expectation") -> bool:
+    is_plain = isinstance(getattr(expectation, "mostly", 1), Real)
+    has_counts = "BOOLEAN_ONLY" not in str(expectation.result_format)
+    return is_plain and has_counts and bool(_ROW_BY_ROW.fullmatch(expectation.expectation_type))
 
 
 def _sound(spec: Spec, samples: dict[str, pl.DataFrame]) -> dict[str, list["Expectation"]]:

@@ -1,23 +1,23 @@
 """The past that an export holds, and whether the next one still holds it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from functools import cached_property
-from itertools import accumulate
+from heapq import nlargest
+from itertools import accumulate, chain, islice, repeat
 from math import ceil, sqrt
 from typing import Self
 
 import numpy as np
-import polars as pl
 from pydantic import BaseModel
 
+from twotower_core.data.clock import DAY, to_datetime
+from twotower_features.store.shard import LATEST_USERS
+from twotower_features.store.tally import BUCKETS, Tally
 from twotower_features.validation.measures import Measure, faded
-from twotower_features.validation.samples import stable_hash
 
 _RECENT = timedelta(days=28)
-_BUCKETS = 64
-_USERS_KEPT = 200
 _CANCELLATIONS = 2  # The newest orders of so many users may be gone from a sound export.
 _KEPT = 0.75
 _KEPT_WHEN_ROLLING = 0.55  # In a quiet spell its start moves on, while its end stands still.
@@ -27,7 +27,6 @@ _BUSY_DAY = 10  # Users.
 _AGREEMENT = 0.8
 _ENOUGH_PAIRS = 30
 _ZONES_APART = timedelta(hours=26)
-_DAY = pl.col("time").dt.date().alias("day")
 
 
 class Day(BaseModel):
@@ -49,18 +48,32 @@ class EventSummary(BaseModel):
 
     @classmethod
     def of(
-        cls, log: pl.DataFrame, end: datetime, erasures: int, withheld: int, since: date = date.max
+        cls,
+        tally: Tally,
+        last_seen: Iterable[int],
+        end: datetime,
+        erasures: int,
+        withheld: int,
+        since: date = date.max,
     ) -> Self:
         """`end` is the newest event before any was withheld. Days are sketched `since` a date."""
-        users = log.group_by("user").agg(pl.len(), pl.max("time"))
-        last_seen = users["time"].top_k(_USERS_KEPT).sort(descending=True).to_list()
-        end = max([end, *last_seen[:1]])
+        newest = list(map(to_datetime, nlargest(LATEST_USERS, last_seen)))
+        end = max([end, *newest[:1]])
+        start, sketches = min(since, end.date() - _RECENT), tally["sketch"]
+        recent = {
+            _date(day): Day(
+                users=users, sketch=[sketches.get(day * BUCKETS + at, 0) for at in range(BUCKETS)]
+            )
+            for day, users in tally["visitors"].items()
+            if _date(day) >= start
+        }
+        sizes = (repeat(events, users) for events, users in reversed(tally["activity"].items()))
         return cls(
-            daily_events=dict(log.group_by(_DAY).len().sort("day").rows()),
+            daily_events={_date(day): events for day, events in tally["events"].items()},
             last_event=end,
-            recent=_days(log.filter(min(since, end.date() - _RECENT) <= _DAY)),
-            last_seen=last_seen,
-            heaviest=users["len"].top_k(_USERS_KEPT).sort(descending=True).to_list(),
+            recent=recent,
+            last_seen=newest,
+            heaviest=list(islice(chain.from_iterable(sizes), LATEST_USERS)),
             erasures=erasures,
             withheld=withheld,
         )
@@ -94,26 +107,13 @@ class EventSummary(BaseModel):
         return next(started, self.last_event.date())
 
 
-def _days(log: pl.DataFrame) -> dict[date, Day]:
-    if log.is_empty():
-        return {}
-    hashed = log.select(_DAY, user=stable_hash(log["user"]), item=stable_hash(log["item"])).unique()
-    users = hashed.group_by("day").agg(pl.col("user").n_unique()).sort("day")
-    pair = hashed["user"].to_numpy() * (hashed["item"].to_numpy() | np.uint64(1))
-    bits = (pair >> np.uint64(48)).astype(
-        np.int64
-    )  # The high bits of a product are the well mixed.
-    cell = (hashed["day"].rank("dense").to_numpy() - 1) * _BUCKETS + (bits >> 1) % _BUCKETS
-    sketches = np.bincount(cell, 2 * (bits & 1) - 1, users.height * _BUCKETS).reshape(-1, _BUCKETS)
-    return {
-        day: Day(users=count, sketch=sketch)
-        for (day, count), sketch in zip(users.rows(), sketches.astype(int).tolist(), strict=True)
-    }
+def _date(day: int) -> date:
+    return to_datetime(day * DAY).date()
 
 
 def last_seen_of(daily_events: dict[date, float], last_event: datetime) -> list[datetime]:
     """The least that daily counts prove: someone was seen on each day."""
-    days = sorted(daily_events, reverse=True)[1:_USERS_KEPT]
+    days = sorted(daily_events, reverse=True)[1:LATEST_USERS]
     return [last_event, *(datetime.combine(day, time(), UTC) for day in days)]
 
 
@@ -195,7 +195,7 @@ class HistoryChange:
             if (count := faded(counts.get(day, 0), owed * loss, self.days_on)) >= 0.5
         }
         unseen = self._seen_after_end[self.erased :]
-        last_seen = [*unseen, *self.now.last_seen][:_USERS_KEPT]
+        last_seen = [*unseen, *self.now.last_seen][:LATEST_USERS]
         dropped = min(counts, default=date.min) > min(self.before.daily_events, default=date.max)
         rolls = self.before.rolls or (dropped and self.days_on > 0 and not self.excused)
         return self.now.model_copy(
@@ -243,7 +243,7 @@ class HistoryChange:
         smaller, larger = np.sort([(before**2).sum(1), (now**2).sum(1)], axis=0)
         if (pairs := smaller.sum()) >= _ENOUGH_PAIRS:
             agreement = float(np.clip((before * now).sum() / pairs, 0, 1))
-            error = sqrt((smaller * (larger - smaller)).sum() / _BUCKETS) / pairs
+            error = sqrt((smaller * (larger - smaller)).sum() / BUCKETS) / pairs
             detail = (
                 f"about {agreement:.0%} of the pairs of user and item on shared days are as before"
             )

@@ -1,6 +1,7 @@
 """The events since the accepted export, against those just before them.
 
 A fault that began yesterday is too small a part of the log to show in the table as a whole.
+Of a large log, the events of the export's sample of users are looked at.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import polars as pl
 
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import KindName
-from twotower_features.ingest.reader import IngestResult
+from twotower_features.store.staged import Export
 from twotower_features.validation.columns import (
     REPLACED,
     SHRUNK,
@@ -39,15 +40,15 @@ _HABIT = 0.2  # A lower share of repeats is too faint to be missed.
 _HABIT_KEPT = 0.25
 
 
-def delisted_share(export: IngestResult, since: datetime | None) -> float:
+def delisted_share(export: Export, since: datetime | None) -> float:
     """The share of the newest pairs of user and item whose item is not in the catalogue.
 
     They are those `since` a time if there are enough, and otherwise those of the last tenth.
     """
-    delisted = export.unused.delisted
+    delisted = export.delisted
     if delisted.is_empty():
         return 0.0
-    listed = export.dataset.events.select(delisted.columns)
+    listed = export.sample.events.select(delisted.columns)
     log = pl.concat([listed.with_columns(gone=False), delisted.with_columns(gone=True)])
     time = pl.col("time")
     tenth = time >= time.quantile(0.9, "lower")
@@ -60,7 +61,7 @@ def delisted_share(export: IngestResult, since: datetime | None) -> float:
 @dataclass(frozen=True)
 class NewEvents:
     spec: Spec
-    export: IngestResult
+    export: Export
     since: datetime  # The end of the accepted export.
     changed_at: datetime | None  # Events up to here may differ by a change that was accepted.
 
@@ -86,22 +87,22 @@ class NewEvents:
 
     @cached_property
     def _newest_first(self) -> pl.Series:
-        return self.export.dataset.events["time"].arg_sort(descending=True)
+        return self.export.sample.events["time"].arg_sort(descending=True)
 
     @cached_property
     def _count(self) -> int:
-        return int((self.export.dataset.events["time"] > self.since).sum())
+        return int((self.export.sample.events["time"] > self.since).sum())
 
     def _stretch(self, back: int) -> pl.DataFrame:
         """A sample of the new events, or of as many events that lie some such stretches back."""
         rows = self._newest_first.slice(back * self._count, self._count)
         rows = rows.sample(min(len(rows), _SAMPLE), seed=0)
-        return sample(self.export.dataset.events[rows])
+        return sample(self.export.sample.events[rows])
 
     def _is_shared(self, name: str) -> bool:
         """Whether users who come at the same time tend to share a value, such as the weather."""
         rows = self._newest_first.slice(self._count, _SAMPLE)
-        events = self.export.dataset.events.select("user", value=name)[rows].drop_nulls()
+        events = self.export.sample.events.select("user", value=name)[rows].drop_nulls()
         user, value = pl.col("user"), pl.col("value").hash()
         alike, by_chance = (
             events.filter(user != user.shift())
@@ -115,7 +116,7 @@ class NewEvents:
 
     def _is_familiar(self, new: pl.DataFrame, name: str, kind: KindName | None) -> bool:
         """Whether most of the new values have occurred at some earlier time."""
-        past = sample(self.export.dataset.events.filter(pl.col("time") <= self.since))
+        past = sample(self.export.sample.events.filter(pl.col("time") <= self.since))
         known, now = (ColumnSummary.of(each, name, kind).tokens for each in (past, new))
         return 2 * len(now & known) > len(now)
 
@@ -135,7 +136,7 @@ class NewEvents:
         return sizes[-2] if len(sizes) > 10 else max(sizes, default=0)
 
     def _reach(self, earlier: pl.DataFrame, new: pl.DataFrame) -> list[Measure]:
-        before, now = (Reach.of(self.spec, self.export.dataset, each) for each in (earlier, new))
+        before, now = (Reach.of(self.spec, self.export.sample, each) for each in (earlier, new))
         return now.against(before, _TABLE, _MORE_OUT_OF_REACH)
 
     def _repeats(self, earlier: pl.DataFrame, new: pl.DataFrame) -> Iterator[Measure]:
@@ -151,7 +152,7 @@ class NewEvents:
 
     def _repeat_shares(self, stretch: pl.DataFrame) -> pl.Series:
         """For each returning user, the share of events whose item they had before the stretch."""
-        past = self.export.dataset.events.lazy().filter(
+        past = self.export.sample.events.lazy().filter(
             pl.col("time") < stretch["time"].min(), pl.col("user").is_in(stretch["user"].implode())
         )
         had = past.select("user", "item", repeat=True).unique().collect()

@@ -6,9 +6,9 @@ from typing import Any, Self
 import polars as pl
 from pydantic import BaseModel, model_validator
 
-from twotower_core.data.dataset import Dataset
 from twotower_core.spec import Spec
 from twotower_features.ingest.sections import sections
+from twotower_features.store.staged import Export
 from twotower_features.validation.columns import SEVERAL, ColumnSummary, optional_columns
 from twotower_features.validation.lost_events import EventSummary, last_seen_of
 from twotower_features.validation.out_of_reach import Reach
@@ -33,7 +33,7 @@ class ExportProfile(BaseModel):
 
     @classmethod
     def of(
-        cls, spec: Spec, dataset: Dataset, samples: dict[str, pl.DataFrame], history: EventSummary
+        cls, spec: Spec, export: Export, samples: dict[str, pl.DataFrame], history: EventSummary
     ) -> Self:
         events = samples["events"]
         kinds = events.group_by("kind").agg(pl.len(), pl.col("user").n_unique())
@@ -44,7 +44,7 @@ class ExportProfile(BaseModel):
             weighted_kinds=weighted_kinds(spec),
             history=history,
             kinds=sorted(common["kind"]),
-            rows={table: getattr(dataset, table).height for table in sections(spec)},
+            rows=dict(export.rows),
             columns={
                 table: {
                     name: ColumnSummary.of(samples[table], name, kind)
@@ -52,7 +52,7 @@ class ExportProfile(BaseModel):
                 }
                 for table, section in sections(spec).items()
             },
-            reach=Reach.of(spec, dataset, events),
+            reach=Reach.of(spec, export.sample, events),
         )
 
     @model_validator(mode="before")

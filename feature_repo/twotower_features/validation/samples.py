@@ -1,6 +1,5 @@
-"""Samples of tables in which no user dominates, and hashes that outlast a library's upgrade."""
+"""Samples of tables in which no user dominates."""
 
-import numpy as np
 import polars as pl
 
 from twotower_core.data.dataset import TABLES, Dataset
@@ -25,12 +24,3 @@ def sample(table: pl.DataFrame, rows: int = _ROWS) -> pl.DataFrame:
 def owners(table: pl.DataFrame) -> pl.Series:
     """The user or the item that each row is about. Rows with one owner are not independent."""
     return table["user" if "user" in table else "id"]
-
-
-def stable_hash(text: pl.Series) -> pl.Series:
-    """64 bits for each cell. The hash of polars changes between its versions."""
-    from pandas.util import hash_array
-
-    distinct = text.unique()
-    hashes = hash_array(np.asarray(distinct.to_numpy(), object), categorize=False)
-    return text.replace_strict(distinct, pl.Series(hashes), return_dtype=pl.UInt64)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from twotower_core.spec import Spec
-from twotower_features.ingest.reader import IngestResult
+from twotower_features.store.staged import Export
 from twotower_features.validation.columns import ColumnSummary
 from twotower_features.validation.lost_events import HistoryChange
 from twotower_features.validation.measures import Measure, faded
@@ -23,7 +23,7 @@ class TableChanges:
     """The comparison covers the tables and columns that both profiles have, with the same kind."""
 
     spec: Spec
-    export: IngestResult
+    export: Export
     before: ExportProfile
     now: ExportProfile
     history: HistoryChange
@@ -45,7 +45,7 @@ class TableChanges:
     def kinds(self) -> Iterator[Measure]:
         if not self.spec.events.kind or self.before.weighted_kinds == []:
             return
-        counts = dict(self.export.dataset.events["kind"].value_counts().rows())
+        counts = dict(self.export.sample.events["kind"].value_counts().rows())
         for kind in filter(None, map(self.spec.events.kind_named, self.before.kinds)):
             count, name = counts.get(kind, 0), f"the kind `{kind}` has not vanished"
             detail = f"found {count:,} events, and it was a common kind"
@@ -90,7 +90,7 @@ class TableChanges:
     ) -> Iterator[Measure]:
         """What hours, shelves or a join give each row, which falls when their file loses rows."""
         subjects = {"hours": "the opening hours have", "groups": "the shelves have"}
-        if path := self.export.joined[table].get(name):
+        if path := self.export.joined(table).get(name):
             subjects[name] = f"the join with {path} for `{name}` has"
         is_sparse = table == "events" and before.filled < _SPARSE
         if name not in subjects or is_sparse or not before.entries or now.entries is None:

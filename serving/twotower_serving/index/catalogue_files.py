@@ -7,14 +7,14 @@ import polars as pl
 
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.feature_kinds import CATEGORY, TAGS
-from twotower_core.data.market import Market
+from twotower_core.data.market import ShardedMarket
 from twotower_core.model.popularity import Popularity
 
 _ZONE, _ITEMS, _CELLS = "timezone", "items.parquet", "cells.npy"
 _NORMALIZED = "normalized"  # Version 0.1 wrote no such mark.
 
 
-def write_catalogue(market: Market, folder: Path) -> Popularity:
+def write_catalogue(market: ShardedMarket, folder: Path) -> Popularity:
     """Store a market's catalogue and its newest popularity, and return that."""
     popularity = Popularity.of(market, market.end)
     popularity.save(folder)

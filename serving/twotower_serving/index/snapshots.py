@@ -14,7 +14,7 @@ from pathlib import Path
 import polars as pl
 
 from twotower_core.data.catalogue import Catalogue
-from twotower_core.data.market import Market
+from twotower_core.data.market import ShardedMarket
 from twotower_core.errors import TwotowerError
 from twotower_core.model.popularity import Popularity
 from twotower_core.runtime.files import DRAFT_PREFIX, atomic, remove, write_text
@@ -44,10 +44,10 @@ class Snapshot:
 
 
 def take_snapshot(
-    market: Market,
+    market: ShardedMarket,
     settings: Settings,
     as_of: datetime,
-    others: Sequence[Market] = (),
+    others: Sequence[ShardedMarket] = (),
     *,
     backfill: bool = False,
 ) -> Snapshot:

@@ -2,16 +2,15 @@ import numpy as np
 import pytest
 
 from tests.training.evaluation.markets import day, market_of
-from twotower_core.model.popularity import COUNTS, HALF_LIVES_DAYS, Popularity, event_counts, waves
+from twotower_core.model.popularity import COUNTS, HALF_LIVES_DAYS, Popularity, waves
 
 EVENTS = [("ann", "a", 0.5), ("ann", "a", 3.5), ("bob", "a", 3.5), ("bob", "b", 4.25)]
 MARKET = market_of(EVENTS, [{"id": name} for name in "abc"])
 
 
 def test_only_completed_days_count():
-    assert event_counts(MARKET, day(4.9)).tolist() == [3, 0, 0]
-    assert event_counts(MARKET, day(5)).tolist() == [3, 1, 0]
-    assert event_counts(MARKET, day(5), days=2).tolist() == [2, 1, 0]
+    ever = Popularity.of(MARKET, day(5)).columns[:, HALF_LIVES_DAYS.index(np.inf)]
+    assert np.expm1(ever) == pytest.approx([3, 1, 0])
     assert not Popularity.of(MARKET, day(4.9)).columns[1:].any()
 
 

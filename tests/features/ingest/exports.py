@@ -1,9 +1,11 @@
 """Small exports written as literal text, and read through a spec."""
 
 from textwrap import dedent
+from types import SimpleNamespace
 
 from twotower_core.spec import Spec
-from twotower_features.ingest.reader import read_dataset
+from twotower_features.export import trial_export
+from twotower_features.user_ranges import EVERYONE
 
 COLUMNS = {"path": "orders.csv", "user": "user", "item": "item", "time": "time"}
 STORES = {"path": "stores.csv", "id": "id"}
@@ -19,6 +21,13 @@ def write(folder, **files):
 def spec_in(folder, events=None, items=None, **rest):
     content = {"name": "test", "events": COLUMNS | (events or {}), **rest}
     return Spec.parse(content | ({} if items is None else {"items": STORES | items}), folder)
+
+
+def read_dataset(spec, **options):
+    """The `summary` of a spec's tables, their whole `dataset`, and the `delisted` items' events."""
+    with trial_export(spec, **options) as export:
+        dataset = export.market.part(EVERYONE).dataset
+    return SimpleNamespace(dataset=dataset, summary=export.summary, delisted=export.delisted)
 
 
 def read(folder, events=None, items=None, **rest):

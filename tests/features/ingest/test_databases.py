@@ -9,13 +9,12 @@ import duckdb
 import pytest
 import yaml
 
-from tests.features.ingest.exports import read
+from tests.features.ingest.exports import read, read_dataset
 from tests.postgres import postgres_server
 from tests.services import free_port
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.spec import Spec
-from twotower_features.ingest.drafting.draft import draft_spec
-from twotower_features.ingest.reader import read_dataset
+from twotower_features.drafting.draft import draft_spec
 
 PASSWORD = "Xyzzy1@/%Plugh2"
 TABLES = """

@@ -3,11 +3,10 @@
 import pytest
 import yaml
 
-from tests.features.ingest.exports import orders, write
+from tests.features.ingest.exports import orders, read_dataset, write
 from tests.features.ingest.test_assembly import SHOP
 from twotower_core.spec import Spec
-from twotower_features.ingest.drafting.draft import draft_spec
-from twotower_features.ingest.reader import read_dataset
+from twotower_features.drafting.draft import draft_spec
 
 STORES = """
     Store list

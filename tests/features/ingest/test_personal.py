@@ -5,7 +5,12 @@ import pytest
 
 from tests.features.ingest.exports import orders, read, spec_in, write
 from twotower_core.errors import InputError
-from twotower_features.ingest.reader import read_dataset
+from twotower_core.runtime.storage import Storage
+from twotower_core.settings import Settings
+from twotower_features.export import stage
+from twotower_features.journal.journal import Journal
+from twotower_features.store.manifest import StoredTables
+from twotower_features.store.update import Update
 
 ANN, BOB = "secret-ann", "secret-bob"
 LOG = orders(
@@ -82,7 +87,12 @@ def test_an_erased_users_rows_of_joined_tables_are_not_written(tmp_path):
     ]
     features = {"plan": "category", "bank": "category"}
     spec = spec_in(tmp_path, {"join": joins, "features": features, "max_set_aside": 1})
-    read_dataset(spec, set_aside_to=tmp_path / "aside.csv", erased=lambda users: users == ANN)
+    journal, storage = (
+        Journal(spec, Settings(home=tmp_path / "home")),
+        Storage(str(tmp_path / "store")),
+    )
+    journal.erase(ANN)
+    stage(Update(spec, StoredTables(), storage, 1, journal), tmp_path / "aside.csv")
     aside = pl.read_csv(tmp_path / "aside.csv").select("file", "row", "who")
     assert aside.rows() == [("orders.csv", 4, None), ("extra.csv", 3, BOB), ("cards.csv", 2, None)]
     assert not any(each in (tmp_path / "aside.csv").read_text() for each in (ANN, "secret1"))

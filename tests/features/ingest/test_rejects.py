@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
-from tests.features.ingest.exports import orders, read, spec_in, write
+from tests.features.ingest.exports import orders, read, read_dataset, spec_in, write
 from twotower_core.data.dataset import EVENT_KEY, Dataset
 from twotower_core.errors import InputError
-from twotower_features.ingest.reader import read_dataset
 
 MESSY = """
     Orders of March
@@ -142,7 +141,7 @@ def test_events_are_sorted_and_distinct_as_a_dataset_promises(tmp_path_factory, 
 def test_events_of_delisted_items_and_shelves_are_no_fault(tmp_path):
     write(tmp_path, orders=orders(item="aaabbbbbbb", shop="1221111111"), stores="id,shop\na,1\n")
     reading = read(tmp_path, {"group": "shop"}, {"groups": "shop"})
-    assert (reading.summary.events, reading.unused.delisted.height) == (3, 7)
+    assert (reading.summary.events, reading.delisted.height) == (3, 7)
     assert "row 5: `item` is `b`, an item that is not in the" in reading.summary.warnings[0]
 
 

@@ -12,11 +12,10 @@ import polars as pl
 import pytest
 import xlsxwriter
 
-from tests.features.ingest.exports import PLACE, read, spec_in
+from tests.features.ingest.exports import PLACE, read, read_dataset, spec_in
 from twotower_core.errors import InputError
 from twotower_core.spec import Spec
 from twotower_features.ingest.loader import read_table
-from twotower_features.ingest.reader import read_dataset
 from twotower_features.ingest.sources import text
 from twotower_features.ingest.values import side_by_side
 

@@ -7,11 +7,10 @@ import polars as pl
 import pytest
 import yaml
 
-from tests.features.ingest.exports import PLACE, orders, read, spec_in, write
+from tests.features.ingest.exports import PLACE, orders, read, read_dataset, spec_in, write
 from tests.services import ROOT
 from twotower_core.errors import InputError
 from twotower_core.spec import Spec
-from twotower_features.ingest.reader import read_dataset
 
 SALES = """
     user;item;time;Quantity;Invoice No;paid;shipped;code;rating

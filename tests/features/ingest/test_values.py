@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.features.ingest.exports import PLACE, orders, read, spec_in, write
+from tests.features.ingest.exports import PLACE, orders, read, read_dataset, spec_in, write
 from twotower_core.errors import InputError
-from twotower_features.ingest.reader import read_dataset
 from twotower_features.ingest.values import cells
 from twotower_features.ingest.values.times import to_times
 

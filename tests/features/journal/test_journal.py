@@ -92,7 +92,7 @@ def test_a_retraction_holds_whenever_the_event_arrives(shop):
     shop.journal.append([live("ann", "c", 3)])
     assert (shop.history("ann"), shop.seen("ann")) == ([("a", 1)], "a")
 
-    assert shop.journal.withhold(shop.market(orders).dataset).events["item"].to_list() == ["a"]
+    assert shop.stored(orders).sample.dataset.events["item"].to_list() == ["a"]
     shop.materialize(orders)
     assert (shop.offline(10**6), shop.entries()) == ({"ann": ["a"]}, 2)
 

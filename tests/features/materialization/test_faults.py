@@ -72,7 +72,7 @@ def test_kill_9_loses_no_acknowledged_event_and_leaves_no_lock(shop):
     code = f"""
 shop.journal.append([live("dan", "e", 15)])
 die = lambda *progress: os.kill(os.getpid(), signal.SIGKILL)
-materialize(shop.market({SECOND}), shop.settings, at(20), die)
+materialize(shop.stored({SECOND}), shop.settings, at(20), die)
 """
     assert in_a_process(shop.settings, code).returncode == -signal.SIGKILL
     shop.materialize(FIRST, 30)

@@ -1,13 +1,13 @@
 import shutil
 
-import numpy as np
 import polars as pl
 import pytest
 
 from tests.features.shop import Shop, at, live, shop_spec
+from tests.features.vectors import publish_vectors
 from twotower_core.settings import Settings
 from twotower_features.materialization import pruning
-from twotower_features.materialization.embeddings import publish, published_release
+from twotower_features.materialization.embeddings import published_release
 from twotower_features.materialization.erasure import erase_user
 from twotower_features.materialization.materialize import (
     Materialized,
@@ -136,13 +136,8 @@ def test_pruning_bounds_the_offline_store(shop, monkeypatch):
     assert shop.materialize(orders, 90).users == 0
 
 
-def vectors(**rows):
-    return pl.DataFrame({"id": list(rows), "vector": np.array(list(rows.values()), np.float32)})
-
-
 def publish_users(shop, release, seconds, **rows):
-    frames = {"users": vectors(**rows), "items": vectors(a=[0, 1])}
-    return publish(shop.spec, shop.settings, release=release, known_at=at(seconds), **frames)
+    return publish_vectors(shop, release, at(seconds), rows, {"a": [0, 1]})
 
 
 def test_older_embeddings_go_only_offline(shop):
@@ -159,10 +154,10 @@ def test_the_published_release_is_named_only_while_it_is_whole(shop, monkeypatch
     publish_users(shop, "1", 10, ann=[1, 2])
     assert published_release(shop.spec, shop.settings) == "2"
 
-    def users_only(writer, rows, *arguments, update=Writer.update):
+    def users_only(writer, rows, *arguments, update=Writer.update, **options):
         if rows.view.name == "item_embedding":
             raise OSError("No space left on device")
-        update(writer, rows, *arguments)
+        update(writer, rows, *arguments, **options)
 
     monkeypatch.setattr(Writer, "update", users_only)
     with pytest.raises(OSError, match="No space"):

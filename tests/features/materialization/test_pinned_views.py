@@ -55,7 +55,7 @@ def test_an_edit_leaves_the_champion_fresh_and_as_it_was(champion, edit):
     champion.under(**edit).materialize(LATER, 20, kept=[champion], users=USERS)
     assert answers(champion) == ("dba", {"user.size": "2"})
     assert champion.read(["ann"]).history.weight.tolist() == [1, 0.25, 1]
-    assert champion.store.ids(champion.spec.signature) == ["ann", "bob"]
+    assert champion.users() == ["ann", "bob"]
 
 
 def test_feasts_views_follow_the_spec_and_a_revert_leaves_nothing_pinned(champion):
@@ -76,10 +76,10 @@ def test_feasts_views_follow_the_spec_and_a_revert_leaves_nothing_pinned(champio
 
 def test_a_difference_that_touches_no_view_costs_nothing(champion):
     reweighted = champion.under(**CHAMPION, weights={"order": 2, "click": 1})
-    other = champion.market(ORDERS, users=USERS)
-    market = reweighted.market(ORDERS, users=USERS)
+    other = champion.stored(ORDERS, users=USERS)
+    market = reweighted.stored(ORDERS, users=USERS)
     assert materialize(market, champion.settings, at(20), others=[other]).users == 0
-    assert (pinned(champion), "log" in vars(other)) == ([], False)
+    assert (pinned(champion), "tally" in vars(other)) == ([], False)
 
 
 def test_a_frozen_release_keeps_its_values_and_its_live_events(champion):
@@ -131,9 +131,8 @@ def test_a_reader_that_slept_through_an_edit_follows_its_features(champion):
 def test_a_new_store_serves_no_release(shop):
     shop.journal.append([live("ann", "a", 1)])
     assert not shop.store.serves(shop.spec.signature)
-    for attempt in (lambda: shop.history("ann"), lambda: shop.store.ids(shop.spec.signature)):
-        with pytest.raises(FeaturesMissingError):
-            attempt()
+    with pytest.raises(FeaturesMissingError):
+        shop.history("ann")
 
 
 @pytest.mark.slow
@@ -141,7 +140,7 @@ def test_a_redis_emptied_during_a_run_is_not_taken_for_complete(tmp_path, redis_
     shop = Shop(Settings(home=tmp_path, redis_url=redis_url))
     shop.materialize(ORDERS, 10)
     with redis.from_url(redis_url) as client, pytest.raises(StoreDownError, match="was emptied"):
-        materialize(shop.market(LATER), shop.settings, at(20), lambda *_: client.flushall())
+        materialize(shop.stored(LATER), shop.settings, at(20), lambda *_: client.flushall())
     with pytest.raises(FeaturesMissingError):
         shop.history("ann")
     shop.materialize(LATER, 20)
@@ -196,8 +195,8 @@ def test_a_live_event_stays_until_every_release_that_counts_it_has_it(shop):
     edited = shop.under(weights={"order": 1, "rating": 2})
     edited.journal.append([live("ann", "a", 1, kind="rating"), live("ann", "b", 2, kind="order")])
     rows = [("ann", "a", 1, "rating"), ("ann", "b", 2)]
-    shifted = shop.market([("ann", "b", 3602)])  # As another time zone reads it.
-    materialize(edited.market(rows), shop.settings, at(9000), others=[shifted])
+    shifted = shop.stored([("ann", "b", 3602)])  # As another time zone reads it.
+    materialize(edited.stored(rows), shop.settings, at(9000), others=[shifted])
     assert (shop.entries(), edited.history("ann")) == (1, [("b", 2), ("a", 1)])
 
 

@@ -30,7 +30,7 @@ def test_items_stay_seen_but_a_row_removed_inside_the_window_does_not(shop, hist
     shop.materialize(ORDERS, 10)
     shop.materialize([WINDOW[0], *WINDOW[2:]], 20)
     assert (shop.seen("ann"), shop.seen("forget_me")) == ("abde", "b")
-    assert (shop.history("forget_me"), shop.store.ids(shop.spec.signature)) == ([], ["ann", "bob"])
+    assert (shop.history("forget_me"), shop.users()) == ([], ["ann", "bob"])
     assert shop.offline(20, feature="item_count") == {"ann": 4, "bob": 1, "forget_me": 1}
 
 

@@ -12,6 +12,7 @@ from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.export import accept_export, read_export, validate_export
 from twotower_features.journal.journal import Journal
+from twotower_features.store.store import EventStore
 
 START = datetime(2025, 3, 1, tzinfo=UTC)
 TIME = pl.col("created_at")
@@ -62,10 +63,14 @@ class Series:
         sound = {name: getattr(market(), name) for name in ("items", "users", "hours", "shelves")}
         tables = sound | {"events": events()} | tables
         frames = {f"{name}.parquet": table for name, table in tables.items()}
-        export = read_export(spec, self.settings, frames, cutoff, set_aside=set_aside)
-        return validate_export(
-            spec, self.settings, export, cutoff=cutoff, accept_changes=accept_changes
-        )
+        with EventStore.of(spec, self.settings).using(to_commit=True) as store:
+            export = read_export(spec, self.settings, store, frames, cutoff, set_aside=set_aside)
+            validation = validate_export(
+                spec, self.settings, export, cutoff=cutoff, accept_changes=accept_changes
+            )
+            if not cutoff:
+                store.commit({spec.signature.tables_key: export.market.tables})
+        return validation
 
     def run(self, spec=None, **options):
         validation = self.check(spec, **options)

@@ -1,6 +1,6 @@
 """The measures themselves, on random tables."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import numpy as np
 import polars as pl
@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from twotower_features.ingest.values.codes import stable_hash
+from twotower_features.store.tally import Tally
 from twotower_features.validation.columns import ColumnSummary
 from twotower_features.validation.lost_events import EventSummary, HistoryChange
-from twotower_features.validation.samples import stable_hash
 
 START = datetime(2024, 1, 1, tzinfo=UTC)
 SEEDS = st.integers(0, 1000)
@@ -24,12 +25,15 @@ def random_log(seed, events):
     return log.cast(pl.String).with_columns(time=START + pl.duration(seconds=seconds))
 
 
+def summary(log, erasures=0, since=date.max):
+    draw = stable_hash(log["user"]) // 2**32
+    rows = log.with_columns(state=pl.lit(0, pl.UInt8), draw=draw).sort("user", "time")
+    last_seen = log.group_by("user").agg(pl.max("time"))["time"].dt.epoch("us")
+    return EventSummary.of(Tally.of_events(rows), last_seen, log["time"].max(), erasures, 0, since)
+
+
 def failures(before, now, erasures=0):
-    change = HistoryChange(
-        EventSummary.of(before, before["time"].max(), 0, 0),
-        EventSummary.of(now, now["time"].max(), erasures, 0, START.date()),
-        rezoned=False,
-    )
+    change = HistoryChange(summary(before), summary(now, erasures, START.date()), rezoned=False)
     measures = [change.end(), change.size(), *change.overlap()]
     return [
         each.name

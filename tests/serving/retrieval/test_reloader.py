@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 from fastapi.testclient import TestClient
 
+from benchmarks.in_memory import stored
 from tests.services import free_port, redis_server
 from tests.serving.steps import eventually, ids, milvus_owners, post, register
 from twotower_core.data.market import Market
@@ -151,7 +152,7 @@ def test_without_redis_users_are_cold_closures_stand_and_writes_are_refused(
     port, events = free_port(), {"events": [visit | {"item_id": "s001"}]}
     reloader, client = follow(redis_url=f"redis://127.0.0.1:{port}/0")
     with redis_server(tmp_path, port):
-        materialize(market, reloader.settings, datetime.now(UTC))
+        materialize(stored(market, reloader.settings), reloader.settings, datetime.now(UTC))
         eventually(lambda: not post(client, "recommend", visit)["degraded"])
         closed = ids(post(client, "recommend", visit))[0]
         post(client, "items/close", {"item_ids": [closed]})

@@ -5,6 +5,7 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
+from benchmarks.in_memory import stored
 from tests.conftest import END
 from tests.serving.steps import ids
 from twotower_core.data.market import Market
@@ -34,7 +35,7 @@ def shop(market, release, tmp_path_factory):
         *nothing, available=True, groups=pl.concat_list(pl.lit("all"), "item.cuisine")
     )
     placeless = Market(market.spec, replace(market.dataset, items=items))
-    materialize(placeless, settings, END)
+    materialize(stored(placeless, settings), settings, END)
     snapshot = take_snapshot(placeless, settings, END)
     with lite.connect(settings):
         yield market.spec, settings, build_index(market.spec, settings, "1", release, snapshot)

@@ -2,6 +2,7 @@ from dataclasses import replace
 from math import log2
 
 import numpy as np
+import polars as pl
 import pytest
 
 from tests.training.evaluation.markets import day, market_of
@@ -104,7 +105,12 @@ def test_a_release_is_scored_beside_the_rules_and_only_on_what_it_has_not_seen(m
         evaluate(market, split, {"ours": trained.final})
 
     halfway = to_datetime((split + market.end) // 2)
-    shorter = replace(market, dataset=market.dataset.before(halfway))
+    shorter = replace(
+        market,
+        dataset=replace(
+            market.dataset, events=market.dataset.events.filter(pl.col("time") < halfway)
+        ),
+    )
     early = evaluate(shorter, split, {"ours": trained.scored}).outcomes["ours"]
     both = early.join(scored.outcomes["ours"], on=["user", "time"])
     assert both.height > 0.9 * early.height  # The rest are one window's share of a keen user.

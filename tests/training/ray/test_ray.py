@@ -72,7 +72,7 @@ def test_a_run_on_two_workers_survives_a_kill_stays_on_loopback_and_leaves_nothi
 def test_kill_9_of_the_caller_ends_ray_and_the_next_call_resumes(market, trained_model, tmp_path):
     from tests.training.ray.trap import Trap
     from twotower_training.evaluation.splitting import default_split
-    from twotower_training.examples import prepare
+    from twotower_training.examples.preparation import prepare
     from twotower_training.loop import TrainedModel
 
     trap, family = Trap(tmp_path / "trap"), Family()

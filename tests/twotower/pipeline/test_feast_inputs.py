@@ -122,7 +122,8 @@ def test_a_value_written_at_or_after_a_session_never_reaches_its_example(shop, c
     encode, timeline = examples.start.vocabulary.encode, examples.timeline
     assert {ORDERS, SALES} <= set(examples.start.inputs.columns)
     for period, start in enumerate(timeline.times[:-1]):
-        assert (examples.sessions.requests.time[timeline.starts[period] :] >= start).all()
+        later = (examples.block(each) for each in examples.blocks if each.period >= period)
+        assert all((block.sessions.requests.time >= start).all() for block in later)
         sales = pl.Series([earlier(log.time[log.item == row], start) for row in rows], dtype=float)
         wanted = encode(market.catalogue.items.to_dict() | {SALES: sales}, len(rows))
         np.testing.assert_equal(vars(examples.items_in(period, rows)), vars(wanted))

@@ -18,6 +18,7 @@ import pytest
 import yaml
 
 from tests.conftest import END
+from tests.features.ingest.exports import read_dataset
 from tests.twotower.forking import in_a_process
 from tests.twotower.pipeline.traces import search_for
 from twotower import InputError, Project, RecommendRequest, RefusedError
@@ -27,7 +28,6 @@ from twotower_core.data.market import Market
 from twotower_core.data.request_batch import Requests
 from twotower_core.model.popularity import Popularity
 from twotower_core.ranking import rank
-from twotower_features.ingest.reader import read_dataset
 from twotower_features.journal.journal import Journal, LiveEvent
 from twotower_serving.index.milvus import lite
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
 from tests.conftest import END
+from tests.features.ingest.exports import read_dataset
 from twotower.simulator import simulate
 from twotower_core.data.clock import DAY
 from twotower_core.data.market import Market
@@ -17,7 +18,6 @@ from twotower_core.errors import InputError
 from twotower_core.ragged import owners_of
 from twotower_core.reach import reach
 from twotower_core.spec import Spec
-from twotower_features.ingest.reader import read_dataset
 
 
 def reach_of_sessions(simulation):

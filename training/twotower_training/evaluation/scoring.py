@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from types import MappingProxyType
 
 import numpy as np
@@ -57,7 +58,8 @@ def evaluate(
 ) -> ScoredMethods:
     """Score releases (also by similarity alone), the rules and any `others`, from `split` on.
 
-    `own_markets` has the same tables as read for each release with another signature.
+    The sessions are those of the market's users, who may be a part of a larger one.
+    `own_markets` has the same users as read for each release with another signature.
     """
     for name, release in releases.items():
         if to_micros(release.trained_through) > split:
@@ -94,7 +96,7 @@ def recommender_of(
     The release reads its inputs from its `own` market, if that is given. Reach is `market`'s.
     """
     catalogue, source = market.catalogue, own or market
-    items = release.embed_items(source.catalogue_at(split), Popularity.of(source, split))
+    items = release.embed_items(source.catalogue_at(split), Popularity.of(source.whole, split))
     towers = np.ascontiguousarray(items.vectors[:, : items.tower])
 
     def recommend(sessions: Sessions) -> dict[str, Feeds]:
@@ -185,10 +187,15 @@ def _place_answers(
 def _slices(market: Market, split: int, sessions: Sessions, truth: GroundTruth) -> dict[str, Bools]:
     log = market.log
     repeat = truth.repeats(market, sessions)
-    events = np.bincount(log.item[log.time < split], minlength=len(market.catalogue))
+    known = reduce(np.logical_or, market.whole.map(partial(_chosen_before, split)))
     return {
         "repeat": repeat,
         "new": ~repeat,
         "cold user": (sessions.history_end == log.offsets[sessions.user])[truth.session],
-        "cold item": events[truth.item] == 0,
+        "cold item": ~known[truth.item],
     }
+
+
+def _chosen_before(split: int, shard: Market) -> Bools:
+    log = shard.log
+    return np.bincount(log.item[log.time < split], minlength=len(shard.catalogue)) > 0

@@ -6,7 +6,7 @@ A session that starts before the split is never scored, even if it ends after it
 import numpy as np
 
 from twotower_core.data.clock import to_datetime
-from twotower_core.data.market import Market
+from twotower_core.data.market import Market, ShardedMarket
 from twotower_core.data.sessions import Sessions
 from twotower_core.data.user_limits import fair_share, thinned
 from twotower_core.errors import InputError
@@ -16,12 +16,12 @@ MIN_SESSIONS_TO_LEARN_FROM = 20
 _EXAMINED_PER_SCORED = 4  # Leaves room for sessions with nothing in reach.
 
 
-def default_split(market: Market) -> int:
+def default_split(market: ShardedMarket) -> int:
     """The time that holds out nearest to the spec's share of sessions.
 
     It goes by count, so a stray date cannot move it, and sessions at one time stay together.
     """
-    sessions = market.counted_sessions
+    sessions = market.sample.counted_sessions
     time = sessions.requests.time[fair_share(sessions.user)]
     edges = np.flatnonzero(np.diff(time)) + 1
     edges = edges[edges >= MIN_SESSIONS_TO_LEARN_FROM]
@@ -34,8 +34,17 @@ def default_split(market: Market) -> int:
         )
     wanted = len(time) * (1 - market.spec.evaluation.holdout)
     split = int(time[edges[np.abs(edges - wanted).argmin()]])
-    scorable(market, split)
+    scorable(market.sample, split)
     return split
+
+
+def held_out_users(market: ShardedMarket, since: int) -> Market:
+    """Enough users, drawn at random, to give as many sessions from `since` on as are examined."""
+    time = market.sample.counted_sessions.requests.time
+    wanted = _EXAMINED_PER_SCORED * market.spec.evaluation.sessions
+    if (found := int((time >= since).sum())) >= wanted or market.sample_share == 1:
+        return market.sample
+    return market.gather(min(market.sample_share * wanted / max(found, 1), 1), since)
 
 
 def held_out(market: Market, since: int) -> Sessions:

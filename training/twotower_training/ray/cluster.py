@@ -1,32 +1,37 @@
-"""Training as a job on an existing Ray cluster, whose nodes have this package installed."""
+"""Jobs on an existing Ray cluster, whose nodes have this package installed."""
 
 import shlex
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from pathlib import Path
 from types import FrameType
 
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.privacy import NO_TELEMETRY
+from twotower_core.runtime.storage import Storage
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_training.ray.job import DRIVER, TUNING, TrainingJob
+from twotower_training.ray.job import TUNING, TrainingJob
 from twotower_training.ray.patience import patiently
 
 
-def cluster_job(name: str, spec: Spec, settings: Settings) -> TrainingJob:
+def shared_storage(settings: Settings) -> Storage:
+    """The storage that this machine shares with the cluster."""
     if not settings.storage_uri:
         raise InputError(
             "RAY_ADDRESS names a cluster, so set TWOTOWER_STORAGE_URI to a place that its nodes "
             "and this machine share, such as s3://bucket/twotower or a mounted folder."
         )
-    work = f"{settings.storage_uri.rstrip('/')}/{name}"
+    return Storage(settings.storage_uri)
+
+
+def cluster_job(name: str, spec: Spec, settings: Settings) -> TrainingJob:
+    work = (shared_storage(settings) / name).url
     job = TrainingJob(data=f"{work}/data", work=work, workers=spec.training.workers)
     try:
         job.open()
@@ -40,17 +45,23 @@ def cluster_job(name: str, spec: Spec, settings: Settings) -> TrainingJob:
 
 @contextmanager
 def submitted(
-    job: TrainingJob, name: str, folder: Path, address: str
+    address: str,
+    name: str,
+    module: Sequence[str],
+    *,
+    has_result: bool,
+    upload: Callable[[], None],
 ) -> Iterator[Callable[[], bool]]:
     """Submit the job, or rejoin it. Yields a short wait that says whether the job is over.
 
+    The job runs `python -m` with a module and its arguments, after a call to `upload`.
     An interrupt or a SIGTERM stops the job. After `kill -9` it runs on, for a retry to rejoin.
     """
     client = _connect(address)
     with _talking():
         known = {each.submission_id: each.status for each in client.list_jobs()}
     over = {JobStatus.FAILED, JobStatus.STOPPED}
-    if not job.storage.exists(job.result):
+    if not has_result:
         over.add(JobStatus.SUCCEEDED)
     attempts = (f"twotower-{name}-{attempt}" for attempt in count(1))
     submission = next(attempt for attempt in attempts if known.get(attempt) not in over)
@@ -65,12 +76,12 @@ def submitted(
         return status == JobStatus.SUCCEEDED
 
     if submission not in known:
-        job.upload(folder, job.data)
+        upload()
     with _sigterm_unwinds():
         try:
             if submission not in known:
                 client.submit_job(
-                    entrypoint=shlex.join(["python", "-m", DRIVER, job.model_dump_json()]),
+                    entrypoint=shlex.join(["python", "-m", *module]),
                     submission_id=submission,
                     runtime_env={"env_vars": NO_TELEMETRY | TUNING},
                 )

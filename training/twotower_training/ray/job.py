@@ -8,7 +8,7 @@ from fsspec.core import url_to_fs
 from pydantic import BaseModel, ValidationError
 
 from twotower_core.errors import InputError, TwotowerError
-from twotower_training.ray.storage import make_folder
+from twotower_core.runtime.storage import make_folder
 
 DRIVER = "twotower_training.ray.driver"
 
@@ -34,6 +34,7 @@ class TrainingJob(BaseModel, frozen=True):
     """Where a job reads and writes: folders or object-store URLs that every node can reach."""
 
     data: str
+    parts: str | None = None  # Where the sessions are, if not among the data.
     work: str
     workers: int
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from twotower_core.release_manifest import sha256_of
 from twotower_core.runtime.files import atomic, remove
 from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.runtime.storage import Storage
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_training.ray.embedded import embedded_ray
-from twotower_training.ray.job import JobProgress, TrainingJob
+from twotower_training.ray.job import DRIVER, JobProgress, TrainingJob
 from twotower_training.ray.patience import patiently
 
 
@@ -21,9 +22,10 @@ def train_on_ray(
     settings: Settings,
     *,
     run_id: str,
+    parts: Storage | None = None,
     progress: Progress = unwatched,
 ) -> None:
-    """Do what `loop.train(folder, out)` does, on `training.workers` Ray workers.
+    """Do what `loop.train` does, on `training.workers` Ray workers.
 
     Called again with the same run and arrays, it resumes from the last checkpoint, or rejoins the
     job if a cluster is still running it.
@@ -33,7 +35,14 @@ def train_on_ray(
         from twotower_training.ray.cluster import cluster_job, submitted
 
         job = cluster_job(name, spec, settings)
-        running = submitted(job, name, folder, settings.ray_address)
+        job = job.model_copy(update={"parts": parts and parts.url})
+        running = submitted(
+            settings.ray_address,
+            name,
+            [DRIVER, job.model_dump_json()],
+            has_result=job.storage.exists(job.result),
+            upload=partial(job.upload, folder, job.data),
+        )
     else:
         work = out.absolute().with_name(f"ray-{name}")
         job = TrainingJob(

@@ -1,20 +1,9 @@
-"""Writing to a job's storage with no rights beyond its own prefix.
-
-Asked to make a folder, an object store's client looks for the bucket and, if it may not, tries to
-create it. Object stores have no folders, so here they are never asked.
-"""
+"""A job's storage as Ray Train needs it, with no rights beyond its own prefix."""
 
 from fsspec import AbstractFileSystem
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 
-_OBJECT_STORES = {"s3", "gs", "abfs"}
-
-
-def make_folder(storage: AbstractFileSystem, path: str) -> None:
-    """Make a folder and its parents, where the storage has folders."""
-    protocols = [storage.protocol] if isinstance(storage.protocol, str) else storage.protocol
-    if _OBJECT_STORES.isdisjoint(protocols):
-        storage.makedirs(path, exist_ok=True)
+from twotower_core.runtime.storage import make_folder
 
 
 def for_arrow(storage: AbstractFileSystem) -> PyFileSystem:

@@ -9,6 +9,7 @@ import ray.train
 
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.runtime.storage import Storage
 from twotower_training.ray.job import JobProgress, TrainingJob
 
 SECONDS_BETWEEN_REPORTS = 0.5
@@ -34,6 +35,7 @@ def work(job: TrainingJob) -> None:
             train(
                 data,
                 scratch / "result",
+                parts=Storage(job.parts) if job.parts else None,
                 # A worker that was given no GPU still sees those of its node.
                 device="cuda" if ray.get_gpu_ids() else "cpu",
                 progress=_relay(job) if first else unwatched,

@@ -9,20 +9,22 @@ from twotower_core.runtime.threads import one_thread
 from twotower_serving.registry.versions import CHALLENGER, CHAMPION
 from twotower_training.evaluation import scoring
 from twotower_training.evaluation.results import REORDER
+from twotower_training.evaluation.splitting import held_out_users
 
 
 @one_thread()
 def evaluate(run: Run, trained: Trained) -> Evaluated:
     split, releases = to_micros(trained.split), {CHALLENGER: run.model.scored}
-    own_markets = {}
+    market, own_markets = held_out_users(run.market, split), {}
     if trained.champion and trained.compared:
         releases[CHAMPION] = rival(run, trained.champion, split)
-        own_markets[CHAMPION] = run.market_under(releases[CHAMPION].signature) or run.market
-    scored = scoring.evaluate(run.market, split, releases, run.progress, own_markets=own_markets)
+        if (own := run.market_under(releases[CHAMPION].signature)) and own is not run.market:
+            own_markets[CHAMPION] = own.of_users(market.log.user_ids)
+    scored = scoring.evaluate(market, split, releases, run.progress, own_markets=own_markets)
     evaluation = scored.summary
 
     outcomes = {name: scored.outcomes[name] for name in (*releases, *FLOORS)}
-    outcomes["final"] = scoring.outcomes_of(run.market, split, run.model.final)
+    outcomes["final"] = scoring.outcomes_of(market, split, run.model.final)
     for name, frame in outcomes.items():
         frame.write_parquet(run.outcomes_file(name))
     summary = (

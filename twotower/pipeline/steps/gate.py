@@ -66,7 +66,7 @@ def _completeness(index: Index) -> GateCheck:
 
 def _agreement(run: Run, index: Index) -> GateCheck:
     """Ask through Feast and Milvus, as a client would, and compare with exact scoring."""
-    events = run.market.dataset.events
+    events = run.market.sample.dataset.events
     if events["lat"].count():
         events = events.filter(pl.col("lat").is_not_null())
     requests = events.select("time", "lat", "lon", user_id="user").sample(

@@ -11,5 +11,12 @@ def publish(run: Run) -> StepResult:
         return StepResult(summary="nothing: the champion is about to change")
     refreshed = record.pipeline == "refresh" and record.snapshot is not None
     return StepResult(
-        summary=publish_champion(run.registry, run.release, run.progress, again=refreshed)
+        summary=publish_champion(
+            run.registry,
+            run.store,
+            run.release,
+            run.progress,
+            again=refreshed,
+            read=run.market_under,
+        )
     )

@@ -19,7 +19,7 @@ def register(run: Run, trained: Trained, evaluated: Evaluated) -> Registered:
     remove(folder)
     popularity = write_catalogue(market, folder / "catalogue")
     if champion := working_champion(run, trained.champion):
-        release = release.aligned_to(champion, market, popularity)
+        release = release.aligned_to(champion, market.sample, popularity)
     release.save(folder / "release")
     save_model(folder / "mlflow", folder / "release", folder / "catalogue")
     version = run.registry.register(

@@ -2,7 +2,7 @@
 
 import time
 
-from twotower.pipeline.runs import WORK, Run, runs_folder
+from twotower.pipeline.runs import WORK, Run, runs_folder, tables_in_use
 from twotower.pipeline.step_results import Indexed, Registered, StepResult
 from twotower_core.runtime.files import DRAFT_PREFIX, remove, write_text
 from twotower_features.materialization.pruning import prune
@@ -16,6 +16,7 @@ def tidy(run: Run) -> StepResult:
         _prune_releases(run)
     prune(run.spec, run.settings)
     _prune_leftovers(run)
+    run.store.prune(tables_in_use(run.spec, run.settings))
     return StepResult(summary=f"{reported}old files pruned")
 
 

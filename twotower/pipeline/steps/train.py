@@ -8,7 +8,7 @@ from twotower_core.runtime.files import remove
 from twotower_serving.registry.versions import CHAMPION
 from twotower_training import loop
 from twotower_training.evaluation.splitting import default_split
-from twotower_training.examples import prepare
+from twotower_training.examples.preparation import prepare
 
 
 def train(run: Run) -> Trained:
@@ -28,13 +28,21 @@ def train(run: Run) -> Trained:
     examples, out = run.work / "examples", run.work / "trained"
     remove(examples)
     remove(out)
-    prepare(market, split, examples, warm_start=warm_start)
     if run.record.local:
+        prepare(market, split, examples, warm_start=warm_start)
         loop.train(examples, out, progress=run.progress)
     else:
         from twotower_training.ray.launch import train_on_ray
 
-        train_on_ray(examples, out, run.spec, run.settings, run_id=run.key, progress=run.progress)
+        settings = run.settings
+        is_shared = settings.ray_address and settings.storage_uri
+        parts = run.store.scratch(run.key, run.record.started.timestamp()) if is_shared else None
+        prepare(market, split, examples, parts=parts, warm_start=warm_start)
+        train_on_ray(
+            examples, out, run.spec, settings, run_id=run.key, parts=parts, progress=run.progress
+        )
+        if parts:
+            parts.clear()
     remove(examples)
 
     where = "in this process" if run.record.local else "on Ray Train"

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from twotower_core.spec.tables import Events, Items, Source
 from twotower_features.ingest.sources.complaints import format_errors
 from twotower_features.ingest.sources.continuation import continued_by
 from twotower_features.ingest.sources.databases import is_database_url, server_grids
-from twotower_features.ingest.sources.delta import delta_grids
+from twotower_features.ingest.sources.delta import delta_grids, delta_version
 from twotower_features.ingest.sources.files import find_files
 from twotower_features.ingest.sources.formats import FileReader
 from twotower_features.ingest.sources.frames import frame_grid
@@ -58,6 +58,18 @@ class BatchReader:
     frames: Mapping[str, Any] = field(default_factory=dict)  # These stand in for files, by path.
     warnings: list[str] = field(default_factory=list)
     categories: Collection[str] = ()  # Columns of few values, whose text is read as categorical.
+    skipped: Collection[str] = ()  # The names of files that were read before.
+
+    def versions(self, source: Source) -> dict[str, str | None]:
+        """What a source is read from, by name, each with a version or None if it tells of none."""
+        name = without_credentials(source.path)
+        if source.path in self.frames or is_database_url(path := _address(source)):
+            return {name: None}
+        listing = find_files(path, self.folder)
+        if listing.delta_table:
+            return {name: delta_version(listing.delta_table, name)}
+        # A database's newest rows may be in a log beside its file.
+        return {file.name: None if source.sql else file.version for file in listing.files}
 
     def read(
         self, key: str, source: Source, wanted: Collection[str], *, everything: bool = False
@@ -106,7 +118,7 @@ class BatchReader:
                 may_continue = not continues and len(sampled) < _FILES_SAMPLED
             self.warnings.extend(grid.warnings)
             yield origin, grid, continues
-        if forms and source.path not in self.frames:
+        if forms and source.path not in self.frames and not self.skipped:
             _refuse_unused_keys(key, source, forms)
 
     def _grids(
@@ -116,8 +128,7 @@ class BatchReader:
         if source.path in self.frames:
             yield _Origin(name), frame_grid(self.frames[source.path])
             return
-        path = re.sub(r"^(sqlite|duckdb):///([^?]*).*", r"\2", expand(source.path))
-        if is_database_url(path):
+        if is_database_url(path := _address(source)):
             yield from ((_Origin(name), grid) for grid in server_grids(path, name, source.sql))
             return
         listing = find_files(path, self.folder)
@@ -125,8 +136,9 @@ class BatchReader:
             grids = delta_grids(listing.delta_table, name, None if everything else wanted)
             yield from ((_Origin(name), grid) for grid in grids)
             return
-        files, count = FileReader(key, source, wanted), 0
-        for file, grid in files.grids(listing):
+        unread = [file for file in listing.files if file.name not in self.skipped]
+        files, count = FileReader(key, source, wanted, bool(self.skipped)), len(self.skipped)
+        for file, grid in files.grids(replace(listing, files=unread)):
             count += 1
             yield _Origin(file.name, file.partitions), grid
         if others := files.passed_over:
@@ -138,6 +150,10 @@ class BatchReader:
                 f"{name} has files that were passed over, as they are not such tables as the "
                 f"others: {shown}. A file whose name starts with `_` is passed over in silence."
             )
+
+
+def _address(source: Source) -> str:
+    return re.sub(r"^(sqlite|duckdb):///([^?]*).*", r"\2", expand(source.path))
 
 
 def _refuse_unused_keys(key: str, source: Source, forms: set[Form]) -> None:

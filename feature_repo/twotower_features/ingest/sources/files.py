@@ -2,9 +2,10 @@
 
 import glob
 import re
+from collections import ChainMap
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -24,6 +25,7 @@ _MAYBE_TABLE = re.compile(r"(^[^.]*|\.(txt|dat|tab|json|geojson|zip|tar|tgz|\d+)
 _PACKED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$")
 _NOT_DATA = (".", "_", "~$")  # Hidden files, Spark's markers and Excel's locks.
 _LEFT_BY_WRITERS = re.compile(r"/_temporary/|/(~\$|_SUCCESS)[^/]*$")
+_STAMP = re.compile(r"(?i)etag|generation|mtime|created|last_?modified")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _DELTA_LOG = "_delta_log"
 _IN_DELTA_LOG = re.compile(f"/?{_DELTA_LOG}/")
@@ -36,6 +38,7 @@ class File:
     system: fsspec.AbstractFileSystem
     path: str
     may_be_a_note: bool = False  # It lies in a folder, and its name does not say what it is.
+    version: str | None = None  # It changes whenever the content does, if the store tells that.
 
     @property
     def partitions(self) -> dict[str, str | None]:
@@ -80,13 +83,16 @@ def find_files(path: str, folder: Path) -> Listing:
             hint = suggestion(Path(path).name, beside) or f" Paths are relative to {folder}."
             raise InputError(f"There is no file at {name}.{hint if prefix else ''}")
         folders = [each for each, info in matches.items() if info["type"] == "directory"]
-        inside = {each: each[len(top) :] for top in folders for each in system.find(top)}
+        below = {top: system.find(top, detail=True) for top in folders}
+        inside = {each: each[len(top) :] for top in folders for each in below[top]}
         if folders == [root] and any(map(_IN_DELTA_LOG.match, inside.values())):
             return Listing(delta_table=path if "://" in path else root)
         named = [each for each in matches if each not in folders]
         _refuse_lakehouses(system, name, root, [*inside, *named], is_one_file=named == [root])
     named = [each for each in named if each == root or not _LEFT_BY_WRITERS.search(each)]
-    return listing_of(system, named, inside, prefix)
+    listing, details = listing_of(system, named, inside, prefix), ChainMap(matches, *below.values())
+    files = [replace(file, version=_version(details[file.path])) for file in listing.files]
+    return replace(listing, files=files)
 
 
 def listing_of(
@@ -113,6 +119,12 @@ def listing_of(
         else:
             listing.files.append(File(shown, system, path, note))
     return listing
+
+
+def _version(details: dict[str, Any]) -> str | None:
+    """On a disk, `created` is the last change of any kind, which no copy can set back."""
+    stamps = [details[key] for key in details if _STAMP.fullmatch(key) and details[key]]
+    return " ".join(map(str, [details["size"], *sorted(map(str, stamps))])) if stamps else None
 
 
 def _at(system: fsspec.AbstractFileSystem, path: str) -> dict[str, Any]:

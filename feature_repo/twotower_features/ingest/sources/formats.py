@@ -53,10 +53,11 @@ class FileReader:
     key: str  # Where the spec describes the table, or empty for a file that no spec does.
     source: Source
     wanted: Collection[str]
+    has_table: bool = False  # Some file that is not read now is a table.
     passed_over: list[str] = field(default_factory=list)  # The files that proved to be no tables.
 
     def grids(self, listing: Listing, depth: int = 0) -> Iterator[tuple[File, Grid]]:
-        notes, has_table = [], False
+        notes, has_table = [], self.has_table
         for file in listing.files:
             grids = self._of_file(file, depth)
             if (first := next(grids, None)) is None:

@@ -2,30 +2,22 @@
 
 import polars as pl
 
-from twotower_core.data.dataset import EVENT_KEY
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.tables.items_and_users import ItemTable
-from twotower_features.ingest.values.cells import without
 from twotower_features.ingest.values.codes import Coded
+
+UNLISTED = "with an item that is not in the catalogue"
 
 _MOST_DELISTED = 0.9  # Of the events. With more, the catalogue is of other items altogether.
 
 
-def in_catalogue(
-    table: RawTable, column: str, listing: ItemTable | None
-) -> tuple[RawTable, pl.DataFrame]:
-    """The settled rows whose item is in the catalogue, and the keys of the delisted items' rows."""
-    if listing:
-        ids = listing.items["id"]
-        table = table.add(listed=table.is_in("item", ids))
-    if not listing or table.clean["listed"].all():
-        keys = table.decoded(pl.Series(dtype=pl.UInt32), *key_columns(table))
-        return table.settle(), keys.with_columns(left_out=False).clear()
-    table = table.add(left_out=table.is_in("item", listing.left_out) & ~table.clean["listed"])
+def set_aside_unlisted(table: RawTable, column: str, ids: pl.Series, among: int) -> None:
+    """Set aside a table of events whose item is not among the catalogue's `ids`.
 
-    reason = "with an item that is not in the catalogue"
-    items = Coded(without(table.clean["item"], table.clean["left_out"]), table.values["item"])
-    if (faulty := _mismatched(items, ids)).any():
+    They are those that were found `among` so many.
+    """
+    items = table.coded(column, lambda ids: ids)
+    if (faulty := _mismatched(items, ids, among)).any():
         first = items.values.gather(items.codes.filter(faulty).head(1))
         alike = ids.filter(_loosely(ids).is_in(_loosely(first).implode()))
         advice = (
@@ -34,30 +26,24 @@ def in_catalogue(
             if len(alike)
             else f"The catalogue's ids look like `{ids[0]}`."
         )
-        table = table.reject(faulty, reason, column, advice=advice)
-    table = table.settle()
-
-    gone = table.decoded(
-        (~table.clean["listed"]).arg_true(), *key_columns(table), "left_out"
-    ).unique()
-    table = table.skip(table.clean["left_out"], "with an item left out by `items.where`")
-    if (delisted := ~table.clean["listed"]).any():
+        table = table.reject(faulty, UNLISTED, column, advice=advice)
+    if len(table):
+        every = pl.repeat(True, len(table), eager=True)
         table.rejects.warnings.append(
-            f"{table.cite(delisted, column)}, an item that is not in the catalogue. It counts as "
-            f"delisted, and its events are set aside. ({delisted.sum():,} of {len(table):,} rows)"
+            f"{table.cite(every, column)}, an item that is not in the catalogue. It counts as "
+            f"delisted, and its events are set aside. ({len(table):,} of {among:,} rows)"
         )
-    table = table.skip(delisted, reason)
-    return table if len(table) else table.settle(), gone
+        table.record(every, UNLISTED)
 
 
-def _mismatched(named: Coded, ids: pl.Series) -> pl.Series:
+def _mismatched(named: Coded, ids: pl.Series, among: int) -> pl.Series:
     """Which names are missing from some ids by a fault, and not because they were delisted.
 
     They are the misspelt ones, or all that are missing when hardly any is found.
     """
     is_unknown = ~named.values.is_in(ids.implode())
     unknown = is_unknown.gather(named.codes).fill_null(False)
-    if unknown.sum() > _MOST_DELISTED * named.codes.count():
+    if unknown.sum() > _MOST_DELISTED * among:
         return unknown
     is_misspelt = is_unknown & _loosely(named.values).is_in(_loosely(ids).implode())
     return is_misspelt.gather(named.codes).fill_null(False)
@@ -65,11 +51,6 @@ def _mismatched(named: Coded, ids: pl.Series) -> pl.Series:
 
 def _loosely(ids: pl.Series) -> pl.Series:
     return ids.str.to_lowercase().str.strip_chars_start("0").str.strip_suffix(".0")
-
-
-def key_columns(table: RawTable) -> list[str]:
-    """The columns of `EVENT_KEY` that the table has."""
-    return [name for name in EVENT_KEY if name in table.clean]
 
 
 def question_groups(table: RawTable, column: str, listing: ItemTable | None) -> None:
@@ -82,7 +63,7 @@ def question_groups(table: RawTable, column: str, listing: ItemTable | None) -> 
     group, known = table.clean["group"], listing.items["groups"].explode().drop_nulls().unique()
     if not (unknown := ~table.is_in("group", known)).any():
         return
-    faulty = _mismatched(Coded(group, table.values["group"]), known)
+    faulty = _mismatched(Coded(group, table.values["group"]), known, group.count())
     rows = faulty if faulty.any() else unknown
     problem = f"{table.cite(rows, column)}, an unknown group: no item of `items.groups` is in it."
     table.doubt(

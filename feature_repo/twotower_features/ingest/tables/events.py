@@ -1,24 +1,20 @@
 """The table of events."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Self
 
-import numpy as np
 import polars as pl
 
 from twotower_core.errors import InputError
 from twotower_core.spec.signature import Kinds
 from twotower_core.spec.tables import Events
-from twotower_features.ingest.assembly import assemble
+from twotower_features.ingest.assembly import Assembly
 from twotower_features.ingest.baskets import refuse_unsplit_lists
 from twotower_features.ingest.loader import Loader
 from twotower_features.ingest.raw_table import RawTable
-from twotower_features.ingest.rejects import IdTest
+from twotower_features.ingest.rejects import FILE, ROW
 from twotower_features.ingest.sources.headers import squashed
 from twotower_features.ingest.tables.catalogue_match import (
-    in_catalogue,
-    key_columns,
     question_groups,
 )
 from twotower_features.ingest.tables.columns import named, read_features, tag_columns, warn_of_empty
@@ -35,50 +31,41 @@ from twotower_features.ingest.values.codes import Coded
 from twotower_features.ingest.values.ordering import stable_order
 
 _EARLIEST = datetime(1980, 1, 1, tzinfo=UTC)  # Earlier times are what systems write for "unknown".
-_CLOCK_ERROR = timedelta(days=1)
-_WHO_WHAT_WHEN = ("user", "item", "time")
+CLOCK_ERROR = timedelta(days=1)
+IN_THE_FUTURE = "with a time in the future"
+_VARIED = ("user", "item", "time", "date", "location", "session", "value", "group")
 
 
-@dataclass(frozen=True)
-class UnusedEvents:
-    """The `user`, `item` and `time` of sound events that a `Dataset` leaves out.
+def event_assembly(loader: Loader, events: Events) -> Assembly:
+    columns = named("events", events, *_VARIED, "kind", "query", "features")
+    return Assembly(loader, "events", events, columns, lists=tag_columns(events))
 
-    The export still has them, so validation does not count them as lost.
+
+def category_columns(events: Events) -> set[str]:
+    """The columns that have few values."""
+    few = [name for name, kind in events.features.items() if kind == "category"]
+    return {*few, *named("events", events, "kind", "query")} - {*named("events", events, *_VARIED)}
+
+
+def clean_events(
+    events: Events, listing: ItemTable | None, cutoff: datetime | None, table: RawTable
+) -> pl.DataFrame:
+    """Some sound events with their `FILE` and `ROW`, in order of `user`.
+
+    What depends on other rows or on today's catalogue is still to be decided. A row whose kind has
+    no weight is set aside, and is given too, with a null `kind` and no details.
     """
-
-    delisted: pl.DataFrame  # Their item is not in the catalogue.
-    left_out: pl.DataFrame  # Their item is left out by `items.where`.
-    other_kinds: pl.DataFrame  # Their kind has no weight, or they repeat an event.
-
-    def without(self, is_erased: IdTest) -> Self:
-        """Less the events of erased users."""
-        return type(self)(*(each.filter(~is_erased(each["user"])) for each in vars(self).values()))
-
-    def __len__(self) -> int:
-        return sum(each.height for each in vars(self).values())
-
-
-def read_events(
-    loader: Loader, events: Events, listing: ItemTable | None, cutoff: datetime | None
-) -> tuple[pl.DataFrame, pl.DataFrame, UnusedEvents]:
-    """The events, sorted by `EVENT_KEY` and unique on it; the items; and the sound events unused.
-
-    Without a catalogue, the items are those of the events.
-    """
-    table = _assembled(loader, events)
     if events.date:
         table = _with_dates(table, events.date, events.time)
     table = _with_times(table, events.time, cutoff)
     if not events.date and squashed(events.time).endswith("date"):
         _question_dates(table, events.time)
-    other_kinds = []
+    unweighted = pl.DataFrame()
     if events.kind:
         table = _with_kinds(table, events, events.kind)
-        unweighted = table.keep(table.clean["kind"].is_null())
-        unweighted = unweighted.add(
-            user=unweighted.labels(events.user), item=unweighted.labels(events.item)
-        )
-        other_kinds.append(unweighted.clean.select(_WHO_WHAT_WHEN).drop_nulls())
+        others = table.keep(table.clean["kind"].is_null())
+        ids = {"user": others.labels(events.user), "item": others.labels(events.item)}
+        unweighted = others.raw.select(FILE, ROW, others.clean["time"], **ids).drop_nulls()
         table = table.skip(table.clean["kind"].is_null(), "with a kind that has no weight")
     table = table.add_each(
         lambda table: {"user": table.coded(events.user, to_ids)},
@@ -87,41 +74,29 @@ def read_events(
     advice = f"To leave out guests, set `events.where` to '\"{events.user}\" IS NOT NULL'."
     table = table.reject(table.clean["user"].is_null(), "with no user", advice=advice)
     table = table.reject(table.clean["item"].is_null(), "with no item")
+    table.rejects.assert_accounted_for(table.key, used=len(table))
+    if not len(table):
+        return pl.DataFrame(schema={"user": pl.String, FILE: pl.String, ROW: pl.UInt32})
     _question_items(table, events.item, listing)
-    table, gone = in_catalogue(table, events.item, listing)
     warn_of_empty(table)
 
     table = _with_details(table, events, listing)
     _question_placeholders(table, "user", events.user)
     if not listing:
         _question_placeholders(table, "item", events.item)
-    order, repeats = _distinct_in_order(table)
-    table.rejects.assert_accounted_for(table.key, used=len(order))
-    table = replace(table, raw=table.raw.clear())  # It would double the peak of memory.
-    unused = UnusedEvents(
-        delisted=gone.filter(~pl.col("left_out")).select(_WHO_WHAT_WHEN),
-        left_out=gone.filter("left_out").select(_WHO_WHAT_WHEN),
-        other_kinds=pl.concat([*other_kinds, table.decoded(repeats, *_WHO_WHAT_WHEN)]),
-    )
-    return table.decoded(order), listing.items if listing else _items_in(table), unused
-
-
-def _assembled(loader: Loader, events: Events) -> RawTable:
-    keys = ("user", "item", "time", "date", "location", "session", "value", "group")
-    varied, few = named("events", events, *keys), named("events", events, "kind", "query")
-    categories = {*few, *(name for name, kind in events.features.items() if kind == "category")}
-    columns = varied | few | named("events", events, "features")
-    lists = tag_columns(events)
-    return assemble(
-        loader, "events", events, columns, lists=lists, categories=categories - {*varied}
-    )
+    order, _ = stable_order([table.clean["user"].to_numpy()])
+    table = table.add(**table.raw.select(FILE, ROW).to_dict())
+    rows = table.decoded(pl.Series(order.astype("uint32")))
+    if not events.kind:
+        rows = rows.with_columns(kind=pl.lit(events.default_kind))
+    return pl.concat([rows, unweighted], how="diagonal").sort("user") if len(unweighted) else rows
 
 
 def _with_details(table: RawTable, events: Events, listing: ItemTable | None) -> RawTable:
     def details(table: RawTable) -> dict[str, pl.Series | Coded]:
         columns: dict[str, pl.Series | Coded] = {}
         if events.session:
-            sessions = table.raw[events.session]  # Whole numbers become text once in order.
+            sessions = table.raw[events.session]  # Whole numbers become text later.
             columns["session"] = (
                 sessions if sessions.dtype.is_integer() else table.ids(events.session)
             )
@@ -141,11 +116,6 @@ def _with_details(table: RawTable, events: Events, listing: ItemTable | None) ->
     if events.group:
         question_groups(table, events.group, listing)
     return table
-
-
-def _items_in(table: RawTable) -> pl.DataFrame:
-    ids = table.values["item"]
-    return ids.filter(np.bincount(table.clean["item"], minlength=len(ids)) > 0).to_frame("id")
 
 
 def _with_dates(table: RawTable, date: str, time: str) -> RawTable:
@@ -171,14 +141,12 @@ def _with_times(table: RawTable, column: str, cutoff: datetime | None) -> RawTab
     advice = "Events need dates, or seconds or milliseconds since 1970."
     early = table.clean["time"] < _EARLIEST
     table = table.reject(early, f"with a time before {_EARLIEST.year}", column, advice=advice)
-    late = table.clean["time"] > datetime.now(UTC) + _CLOCK_ERROR
-    table = table.reject(late, "with a time in the future", column)
+    late = table.clean["time"] > datetime.now(UTC) + CLOCK_ERROR
+    table = table.reject(late, IN_THE_FUTURE, column)
     if cutoff and len(table):
         is_before = table.clean["time"] < cutoff.astimezone(UTC)
         table.rejects.rows_read[table.key] -= int((~is_before).sum())
         table = table.keep(is_before)
-        if not len(table):
-            raise InputError(f"{table.path} has no events before {cutoff}.")
     return table
 
 
@@ -228,16 +196,3 @@ def _question_placeholders(table: RawTable, name: str, column: str) -> None:
             f"an id. If it means no {name}, list it under `events.missing`. "
             f"({rows.sum():,} of {len(table):,} rows)"
         )
-
-
-def _distinct_in_order(table: RawTable) -> tuple[pl.Series, pl.Series]:
-    """The position of the first row with each key, in order, and those of the other rows."""
-    order, is_repeat = stable_order(
-        [table.clean[name].to_physical().to_numpy() for name in key_columns(table)]
-    )
-    positions = pl.Series(order.astype("uint32"))
-    repeats = positions.filter(is_repeat)
-    if len(repeats):
-        rows = pl.repeat(False, len(table), eager=True).scatter(repeats.sort(), True)
-        table.record(rows, "with a duplicate of an earlier event")
-    return positions.filter(~is_repeat), repeats

@@ -6,7 +6,7 @@ import polars as pl
 
 from twotower_core.errors import InputError
 from twotower_core.spec.tables import Groups, Items, Users
-from twotower_features.ingest.assembly import assemble
+from twotower_features.ingest.assembly import Assembly
 from twotower_features.ingest.loader import Loader
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.rejects import FILE, ROW
@@ -22,18 +22,26 @@ class ItemTable:
     left_out: pl.Series  # The ids that `items.where` dropped.
 
 
-def read_users(loader: Loader, users: Users) -> pl.DataFrame:
+def user_assembly(loader: Loader, users: Users) -> Assembly:
     columns = named("users", users, "id", "features")
-    table = assemble(loader, "users", users, columns, lists=tag_columns(users))
-    table = _one_row_each(table, users.id)
-    return table.add(**read_features(table, users)).decoded()
+    return Assembly(loader, "users", users, columns, lists=tag_columns(users))
+
+
+def clean_users(users: Users, table: RawTable) -> pl.DataFrame:
+    """Some sound rows of profiles with their `FILE` and `ROW`, in order of `user`."""
+    table = table.add(user=table.ids(users.id))
+    table = table.reject(table.clean["user"].is_null(), "with no id")
+    table.rejects.assert_accounted_for(table.key, used=len(table))
+    warn_of_empty(table)
+    rows = table.add(**read_features(table, users)).decoded()
+    return rows.hstack(table.raw.select(FILE, ROW)).sort("user")
 
 
 def read_items(loader: Loader, items: Items) -> ItemTable:
     shelves = [items.groups] if isinstance(items.groups, str) else []
     parts = ("id", "location", "radius_km", "available", "listed", "groups", "label", "features")
     columns = named("items", items, *parts)
-    rows = assemble(loader, "items", items, columns, lists=[*tag_columns(items), *shelves])
+    rows = Assembly(loader, "items", items, columns, lists=[*tag_columns(items), *shelves]).whole()
     skipped = [each for each in loader.rejects.entries if each.table == "items" and not each.fault]
     left_out = pl.concat([rows.raw[items.id].clear(), *(each.rows[items.id] for each in skipped)])
     catalogue = _attributes(_one_row_each(rows, items.id, *shelves), items)
@@ -100,7 +108,8 @@ def _radii(table: RawTable, radius_km: float | str) -> pl.Series:
 
 
 def _read_groups(loader: Loader, groups: Groups, ids: pl.Series) -> pl.DataFrame:
-    table = assemble(loader, "items.groups", groups, named("items.groups", groups, "item", "group"))
+    columns = named("items.groups", groups, "item", "group")
+    table = Assembly(loader, "items.groups", groups, columns).whole()
     table = table.add(groups=table.ids(groups.group))
     table = table.reject(table.clean["groups"].is_null(), "with no group")
     return _about(table, groups.item, ids).clean

@@ -7,7 +7,7 @@ import polars as pl
 
 from twotower_core.errors import InputError
 from twotower_core.spec.tables import Hours
-from twotower_features.ingest.assembly import assemble
+from twotower_features.ingest.assembly import Assembly
 from twotower_features.ingest.loader import Loader, require
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.sources.headers import squashed
@@ -29,7 +29,7 @@ _CLOCK = r"""(?x) ^ (?: (?: 1899-12-3[01] | 19(?:00|04|70)-01-01 ) [\ t] )?
 
 def load_hours(loader: Loader, hours: Hours) -> RawTable:
     columns = named("items.hours", hours, "item", "day")
-    return assemble(loader, "items.hours", hours, columns, optional=_spellings(hours))
+    return Assembly(loader, "items.hours", hours, columns, _spellings(hours)).whole()
 
 
 def to_timetables(table: RawTable, hours: Hours) -> pl.DataFrame:

@@ -34,6 +34,15 @@ class Coded:
         return cls(without(ranked, ranked == len(in_order)), in_order)
 
 
+def stable_hash(text: pl.Series) -> pl.Series:
+    """64 bits for each cell. The hash of polars changes between its versions."""
+    from pandas.util import hash_array
+
+    codes, distinct = _factorized(text)
+    hashes = hash_array(np.asarray(distinct.to_numpy(), object), categorize=False)
+    return pl.Series(text.name, hashes.take(codes))
+
+
 def _categories(column: pl.Series) -> tuple[NDArray[np.uint32], pl.Series]:
     """A categorical column's codes, and its cell for each. One out of use is like the first row."""
     cells = categories_of(column).extend_constant(None, 1)

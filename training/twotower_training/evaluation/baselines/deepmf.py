@@ -129,7 +129,8 @@ class DeepMF:
 
     @classmethod
     def fit(cls, market: Market, split: int, progress: Progress = unwatched) -> Self:
-        log = market.log
+        """It has a weight for each user, so it holds the whole log."""
+        log = market.whole.gather(1).log
         past = np.flatnonzero((log.time < split) & (log.weight > 0))
         past = past[np.argsort(log.time[past], kind="stable")]
         area = areas_at(market.catalogue, to_points(log.lat[past], log.lon[past]))

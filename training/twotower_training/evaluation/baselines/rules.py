@@ -1,7 +1,8 @@
 """The rules that a model has to beat. They count events before the split, as the model did."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial, reduce
+from operator import add
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -27,7 +28,7 @@ _ABOVE_POPULARITY = 100  # No popular-nearby score comes near it.
 
 @dataclass(frozen=True)
 class Rules:
-    market: Market
+    market: Market  # The users to recommend to. The counts are those of the whole market.
     split: int
 
     def __call__(self, sessions: Sessions) -> dict[str, Feeds]:
@@ -96,29 +97,34 @@ class Rules:
         return scorer
 
     @cached_property
-    def _past(self) -> Ints:
-        log = self.market.log
-        return np.flatnonzero((log.time < self.split) & (log.weight > 0) & self.market.counted)
-
-    @cached_property
     def _neighbours(self) -> csr_array:
-        return item_knn.item_neighbours(self.market.log, self._past, len(self.market.catalogue))
+        sample = self.market.whole.sample
+        return item_knn.item_neighbours(
+            sample.log, _past(sample, self.split), len(sample.catalogue)
+        )
 
     @cached_property
     def _log_counts(self) -> Floats:
-        log, items = self.market.log, len(self.market.catalogue)
-        counts = np.bincount(log.item[self._past], log.weight[self._past], minlength=items)
-        return np.log1p(counts, dtype=np.float32)
+        counts: Floats = np.log1p(self._shelf_counts.sum(axis=0), dtype=np.float32)
+        return counts
 
     @cached_property
     def _shelf_counts(self) -> csr_array:
-        """`[groups, items]`, after a first row for events that name no group."""
-        log, catalogue = self.market.log, self.market.catalogue
-        group = catalogue.shelves.codes(self.market.dataset.events["group"])[self._past]
-        return csr_array(
-            (log.weight[self._past], (group - NO_GROUP, log.item[self._past])),
-            shape=(len(catalogue.shelves.code_of) + 1, len(catalogue)),
-        )
+        return reduce(add, self.market.whole.map(partial(_counts_by_shelf, self.split)))
+
+
+def _past(market: Market, split: int) -> Ints:
+    return np.flatnonzero((market.log.time < split) & (market.log.weight > 0) & market.counted)
+
+
+def _counts_by_shelf(split: int, shard: Market) -> csr_array:
+    """`[groups, items]`, after a first row for events that name no group."""
+    log, catalogue, past = shard.log, shard.catalogue, _past(shard, split)
+    group = catalogue.shelves.codes(shard.dataset.events["group"])[past]
+    return csr_array(
+        (log.weight[past].astype(np.float64), (group - NO_GROUP, log.item[past])),
+        shape=(len(catalogue.shelves.code_of) + 1, len(catalogue)),
+    )
 
 
 def _distance_penalty(km: Floats) -> Floats:

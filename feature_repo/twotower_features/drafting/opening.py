@@ -14,7 +14,7 @@ import polars as pl
 from twotower_core.errors import InputError
 from twotower_core.redaction import without_credentials
 from twotower_core.spec.tables import Source
-from twotower_features.ingest.drafting import guesses
+from twotower_features.drafting import guesses
 from twotower_features.ingest.loader import Loader
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.sources.batches import BatchReader

@@ -15,12 +15,12 @@ from twotower_core.errors import InputError
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import Location
 from twotower_core.spec.tables import Source
-from twotower_features.ingest.drafting import guesses
-from twotower_features.ingest.drafting.guesses import by_name
-from twotower_features.ingest.drafting.opening import Opened, keys_of, open_tables
+from twotower_features.drafting import guesses
+from twotower_features.drafting.guesses import by_name
+from twotower_features.drafting.opening import Opened, keys_of, open_tables
+from twotower_features.export import trial_export
 from twotower_features.ingest.fill_down import implied_fill
 from twotower_features.ingest.raw_table import RawTable
-from twotower_features.ingest.reader import read_dataset
 from twotower_features.ingest.tables.places import read_places
 
 _MOST_FEATURES = 12
@@ -252,7 +252,8 @@ def _draft_location(section: _Section) -> bool:
 def _trial(draft: str, folder: Path) -> list[str]:
     """What comes of reading the files as drafted."""
     try:
-        summary = read_dataset(Spec.parse(yaml.safe_load(draft), folder)).summary
+        with trial_export(Spec.parse(yaml.safe_load(draft), folder)) as export:
+            summary = export.summary
     except InputError as error:
         return _comment(f"UNSURE: this draft needs an edit before it runs. {error}")
     counts = f"{summary.events:,} events, {summary.users:,} users and {summary.items:,} items"

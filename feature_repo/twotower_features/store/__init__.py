@@ -1,0 +1,1 @@
+"""The event store: the cleaned tables as Parquet, in shards by user."""

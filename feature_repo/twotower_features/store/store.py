@@ -1,0 +1,124 @@
+"""The store as a whole: its place, its commits, and the files that it no longer needs."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from pydantic import ValidationError
+
+from twotower_core.errors import TwotowerError
+from twotower_core.runtime.executor import Executor, in_process
+from twotower_core.runtime.locks import lock, try_lock
+from twotower_core.runtime.storage import Storage
+from twotower_core.settings import Settings
+from twotower_core.spec import Spec
+from twotower_features.store.files import commit_of
+from twotower_features.store.manifest import FORMAT, Manifest, StoredTables
+from twotower_features.store.update import without_users
+
+_MANIFEST, _SCRATCH = "manifest.json", "scratch"
+_ABANDONED_AFTER_SECONDS = 2 * 24 * 3600
+
+
+@dataclass
+class EventStore:
+    """Read and stage tables within `using`. It can always be made again from the user's tables."""
+
+    storage: Storage
+    locks: Path  # A folder on this machine.
+    executor: Executor = in_process
+    _staged: list[int] = field(default_factory=list)
+    _kept: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, spec: Spec, settings: Settings) -> Self:
+        root = Storage(settings.storage_uri or str(settings.home))
+        return cls(root / "events" / spec.slug, settings.state(spec))
+
+    @contextmanager
+    def using(self, *, to_commit: bool = False) -> Iterator[Self]:
+        """A block in which no file is pruned. What it stages and does not keep is removed."""
+        with (
+            lock(self.locks / "commit.lock") if to_commit else nullcontext(),
+            lock(self.locks / "store.lock", shared=True),
+        ):
+            vars(self).pop("committed", None)
+            try:
+                yield self
+            finally:
+                staged, self._staged = set(map(str, self._staged)), []
+                with suppress(TwotowerError):  # Pruning will see to them.
+                    names = self.storage.names() if staged else []
+                    self.storage.remove(
+                        n for n in names if commit_of(n) in staged and n not in self._kept
+                    )
+
+    @cached_property
+    def committed(self) -> dict[str, StoredTables]:
+        """The tables of the last commit, by `tables_key`, less any that are damaged."""
+        names = set(self.storage.names())
+        try:
+            manifest = (
+                Manifest.model_validate_json(self.storage.read(_MANIFEST))
+                if _MANIFEST in names
+                else Manifest()
+            )
+        except ValidationError:
+            manifest = Manifest()
+        if manifest.format != FORMAT:
+            return {}
+        return {key: tables for key, tables in manifest.tables.items() if tables.files <= names}
+
+    def new_commit(self, after: StoredTables) -> int:
+        """A number for the files of a commit, above any before even if the clock was set back."""
+        self._staged.append(
+            max([time.time_ns() // 1000, *(each + 1 for each in (*after.commits, *self._staged))])
+        )
+        return self._staged[-1]
+
+    def keep(self, tables: StoredTables) -> None:
+        """Leave some staged tables for later steps, which must name them to `prune`."""
+        self._kept |= tables.files
+
+    def commit(self, tables: Mapping[str, StoredTables]) -> None:
+        """Make these all the tables that the store has."""
+        for each in tables.values():
+            self.keep(each)
+        if tables != self.committed:
+            self.storage.write(_MANIFEST, Manifest(tables=dict(tables)).model_dump_json().encode())
+            self.committed = dict(tables)
+
+    def scratch(self, name: str, since: float | None = None) -> Storage:
+        """A place that a cluster can reach, which is pruned if it is long `since` it was made."""
+        return self.storage / _SCRATCH / f"{since or time.time():.0f}-{name}"
+
+    def prune(self, in_use: Iterable[StoredTables]) -> None:
+        """Remove the files that neither the last commit nor a run needs, unless any is in use."""
+        if held := try_lock(self.locks / "store.lock"):
+            with held:
+                self._remove_all_but(in_use, time.time() - _ABANDONED_AFTER_SECONDS)
+
+    def erase(self, users: Sequence[str], erasures: tuple[int, int]) -> None:
+        """Remove all of some users' rows. `erasures` is their number before this one, and now."""
+        with lock(self.locks / "commit.lock"), lock(self.locks / "store.lock"):
+            vars(self).pop("committed", None)
+            purged = {}
+            for key, tables in self.committed.items():
+                purged[key] = without_users(tables, users, self.storage, self.new_commit(tables))
+                if tables.erasures == erasures[0]:
+                    purged[key] = purged[key].model_copy(update={"erasures": erasures[1]})
+            self.commit(purged)
+            self._remove_all_but((), float("inf"))
+
+    def _remove_all_but(self, in_use: Iterable[StoredTables], scratch_since: float) -> None:
+        vars(self).pop("committed", None)
+        needed = {_MANIFEST}.union(*(each.files for each in (*self.committed.values(), *in_use)))
+        names = self.storage.names()
+        scratch = {name.split("/")[1] for name in names if name.startswith(f"{_SCRATCH}/")}
+        for folder in (each for each in scratch if int(commit_of(each)) < scratch_since):
+            (self.storage / _SCRATCH / folder).clear()
+        self.storage.remove(name for name in names if name not in needed and "/" not in name)

@@ -1,0 +1,85 @@
+"""Functions of shards as Ray tasks, in a job on the cluster that runs this module on a folder.
+
+The Jobs API carries no data, so the function, its calls and their results go through that folder.
+"""
+
+import pickle
+import sys
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from twotower_core.errors import InputError
+from twotower_core.runtime.executor import Result, in_process
+from twotower_core.runtime.storage import Storage
+
+FEWEST_CALLS = 4  # Fewer take less time here than a job takes to start.
+
+_MODULE, _FUNCTION = "twotower_training.ray.tasks", "function"
+_RETRIES = 5
+
+
+@dataclass(frozen=True)
+class ClusterExecutor:
+    """An `Executor`. Ray places the tasks, and repeats those that fail or lose their node."""
+
+    address: str
+    scratch: Callable[[str], Storage]  # Gives a folder that the cluster shares, by name.
+
+    def __call__(
+        self, function: Callable[..., Result], calls: Iterable[tuple[object, ...]]
+    ) -> Iterator[Result]:
+        calls = iter(calls)
+        first = list(islice(calls, FEWEST_CALLS))
+        if len(first) < FEWEST_CALLS:
+            yield from in_process(function, first)
+            return
+        from twotower_training.ray.cluster import submitted
+
+        name = f"shards-{uuid.uuid4().hex}"
+        folder, count = self.scratch(name), 0
+
+        def upload() -> None:
+            nonlocal count
+            folder.write(_FUNCTION, pickle.dumps(function), durable=False)
+            for count, call in enumerate(chain(first, calls), 1):
+                folder.write(f"{count}.call", pickle.dumps(call), durable=False)
+
+        try:
+            module = [_MODULE, folder.url]
+            with submitted(self.address, name, module, has_result=False, upload=upload) as finished:
+                while not finished():
+                    pass
+            for number in range(1, count + 1):
+                result = pickle.loads(folder.read(f"{number}.result"))
+                if isinstance(result, InputError):
+                    raise result
+                yield result
+        finally:
+            folder.clear()
+
+
+def _call(folder: Storage, call: str, function: bytes) -> None:
+    arguments = pickle.loads(folder.read(call))
+    try:
+        result = pickle.loads(function)(*arguments)
+    except InputError as error:  # It would come back at every retry.
+        result = error
+    folder.write(call.replace(".call", ".result"), pickle.dumps(result), durable=False)
+
+
+def _run_job(folder: Storage) -> None:
+    import ray
+
+    ray.init()
+    function = ray.put(folder.read(_FUNCTION))
+    task = ray.remote(_call).options(
+        num_cpus=1, max_retries=_RETRIES, retry_exceptions=True, scheduling_strategy="SPREAD"
+    )
+    calls = (name for name in folder.names() if name.endswith(".call"))
+    ray.get([task.remote(folder, call, function) for call in calls])
+
+
+if __name__ == "__main__":
+    _run_job(Storage(sys.argv[1]))
