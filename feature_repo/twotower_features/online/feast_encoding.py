@@ -6,12 +6,13 @@ The tests compare every type with Feast's own bytes.
 """
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from twotower_core.arrays import Ints
@@ -32,6 +33,7 @@ _FIELDS: dict[pl.DataType, tuple[int, Any]] = {
 }
 _VARINT, _FIXED_64, _DELIMITED = 0, 1, 2
 _STRING_KEY = 2
+_BINARY = pa.large_binary()
 
 
 def key_prefix(key: str) -> bytes:
@@ -42,6 +44,12 @@ def key_prefix(key: str) -> bytes:
 def entity_key(prefix: bytes, entity: str) -> bytes:
     text = entity.encode()
     return prefix + len(text).to_bytes(4, "little") + text
+
+
+def entity_keys(key: str, entities: Sequence[str]) -> list[bytes]:
+    """`entity_key` of many entities of one join key."""
+    text = pa.array(entities, _BINARY)
+    return _as_bytes(_concatenated(key_prefix(key), _fixed(_sizes(text).astype("<u4")), text))
 
 
 def entity_of(prefix: bytes, key: bytes) -> str:
@@ -59,8 +67,9 @@ def encode(column: pl.Series) -> list[bytes]:
         values = _tagged(number, _FIXED_64, _fixed(column.to_numpy()))
     else:
         values = _tagged(number, _VARINT, _varints(column.cast(pl.Int64).fill_null(0).to_numpy()))
-    encoded: list[bytes] = values.zip_with(column.is_not_null(), pl.Series([b""])).to_list()
-    return encoded
+    if column.has_nulls():
+        values = pc.if_else(column.is_not_null().to_arrow(), values, pa.scalar(b"", _BINARY))
+    return _as_bytes(values)
 
 
 def decode(values: Iterable[bytes | None], dtype: pl.DataType) -> list[Any]:
@@ -85,56 +94,71 @@ def decode_lists(values: Iterable[bytes | None], dtype: pl.DataType) -> tuple[li
     return lengths, elements
 
 
-def _list_messages(column: pl.Series) -> pl.Series:
+def _list_messages(column: pl.Series) -> pa.Array:
     offsets = offsets_of(column.list.len().fill_null(0).cast(pl.Int64).to_numpy())
-    flat = pl.Series(column.to_arrow().flatten())
+    flat = column.explode(empty_as_null=False, keep_nulls=False)
     if flat.dtype == pl.String:
         return _joined(_delimited(1, _utf8(flat)), offsets)
     elements = _varints(flat.to_numpy()) if flat.dtype == pl.Int64 else _fixed(flat.to_numpy())
     packed = _joined(elements, offsets)
-    return _delimited(1, packed).zip_with(packed.bin.size() > 0, packed)
+    return pc.if_else(_sizes(packed) > 0, _delimited(1, packed), packed)
 
 
-def _utf8(text: pl.Series) -> pl.Series:
-    return text.fill_null("").cast(pl.Binary)
+def _utf8(text: pl.Series) -> pa.Array:
+    return text.fill_null("").to_arrow(compat_level=pl.CompatLevel.oldest()).cast(_BINARY)
 
 
-def _delimited(number: int, payloads: pl.Series) -> pl.Series:
-    return _tagged(number, _DELIMITED, _varints(payloads.bin.size().to_numpy()) + payloads)
+def _delimited(number: int, payloads: pa.Array) -> pa.Array:
+    return _tagged(number, _DELIMITED, _varints(_sizes(payloads)), payloads)
 
 
-def _tagged(number: int, wire_type: int, payloads: pl.Series) -> pl.Series:
-    return _varints(np.array([number << 3 | wire_type])) + payloads
+def _tagged(number: int, wire_type: int, *parts: pa.Array) -> pa.Array:
+    return _concatenated(_varints(np.array([number << 3 | wire_type]))[0].as_py(), *parts)
 
 
-def _varints(numbers: Ints) -> pl.Series:
+def _concatenated(start: bytes, *parts: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise(pa.scalar(start, _BINARY), *parts, pa.scalar(b"", _BINARY))
+
+
+def _sizes(values: pa.Array) -> Ints:
+    sizes: Ints = pc.binary_length(values).to_numpy()
+    return sizes
+
+
+def _as_bytes(values: pa.Array) -> list[bytes]:
+    encoded: list[bytes] = values.to_numpy(zero_copy_only=False).tolist()
+    return encoded
+
+
+def _varints(numbers: Ints) -> pa.Array:
     """Seven bits a byte, lowest first, with the top bit set on all bytes but the last."""
     unsigned = numbers.astype(np.uint64)
     width = max(1, -(-int(unsigned.max(initial=0)).bit_length() // 7))
-    septets = np.empty((len(numbers), width), np.uint8)
+    septets = np.empty((width, len(numbers)), np.uint8)
     lengths = np.ones(len(numbers), np.int64)
     for position in range(width):
         more = unsigned > 0x7F
-        septets[:, position] = unsigned.astype(np.uint8) | more.view(np.uint8) << 7
+        septets[position] = unsigned.astype(np.uint8) | more.view(np.uint8) << 7
         lengths += more
         unsigned >>= 7
-    return _binary(offsets_of(lengths), septets[np.arange(width) < lengths[:, None]])
+    if lengths.min(initial=width) == width:
+        return _binary(np.arange(len(numbers) + 1) * width, septets.T.ravel())
+    return _binary(offsets_of(lengths), septets.T[np.arange(width) < lengths[:, None]])
 
 
-def _fixed(numbers: np.ndarray) -> pl.Series:
+def _fixed(numbers: np.ndarray) -> pa.Array:
     return _binary(np.arange(len(numbers) + 1) * numbers.itemsize, numbers)
 
 
-def _joined(elements: pl.Series, offsets: Ints) -> pl.Series:
+def _joined(elements: pa.Array, offsets: Ints) -> pa.Array:
     """Each run of elements, end to end."""
-    array = elements.to_arrow(compat_level=pl.CompatLevel.oldest())
-    _, starts, data = array.buffers()
+    _, starts, data = elements.buffers()
     return _binary(np.frombuffer(starts, np.int64)[offsets], data)
 
 
-def _binary(offsets: Ints, data: Any) -> pl.Series:
+def _binary(offsets: Ints, data: Any) -> pa.Array:
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pl.Series(pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers))
+    return pa.Array.from_buffers(_BINARY, len(offsets) - 1, buffers)
 
 
 def _value_class() -> Any:

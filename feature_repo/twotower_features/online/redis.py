@@ -24,7 +24,7 @@ from twotower_features.online.database import (
     refuse_newer,
     user_prefix,
 )
-from twotower_features.online.feast_encoding import entity_key, entity_of, key_prefix
+from twotower_features.online.feast_encoding import entity_key, entity_keys, entity_of, key_prefix
 from twotower_features.views import USER_ID, View
 
 _COMMANDS_A_TRIP = 1_000
@@ -135,8 +135,7 @@ class RedisDatabase(Database):
         self._send([("HSET", self._notes, name, value)])
 
     def _keys(self, view: View, ids: Sequence[str]) -> list[bytes]:
-        prefix = key_prefix(view.key)
-        return [entity_key(prefix, entity) + self._project for entity in ids]
+        return [key + self._project for key in entity_keys(view.key, ids)]
 
     def _range(self, name: str, prefix: str) -> Command:
         start = b"[" + prefix.encode()

@@ -29,7 +29,7 @@ from twotower_features.online.database import (
     refuse_newer,
     user_prefix,
 )
-from twotower_features.online.feast_encoding import entity_key, entity_of, key_prefix
+from twotower_features.online.feast_encoding import entity_key, entity_keys, entity_of, key_prefix
 from twotower_features.views import USER_ID, View, all_views, repo_folder
 
 FILE = "online.db"
@@ -90,19 +90,25 @@ class SqliteDatabase(Database):
     ) -> None:
         # Feast reads this number back as a local time, and then calls the result UTC.
         stamp = int(time.astimezone(UTC).replace(tzinfo=None).timestamp())
-        rows = (f"(?1, {_text(name)}, ?{n}, {stamp})" for n, name in enumerate(values, start=2))
+        names = sorted(values)  # As in the index.
+        rows = (f"(?1, {_text(name)}, ?{n}, {stamp})" for n, name in enumerate(names, start=2))
+        # For each `bytes`, Python would first search in vain for an adapter.
+        columns = (
+            map(bytearray, column)
+            for column in (entity_keys(view.key, ids), *(values[name] for name in names))
+        )
         self._change(
             f"INSERT INTO {self._table(view)} (entity_key, feature_name, value, event_ts)"
             f" VALUES {', '.join(rows)}"
             " ON CONFLICT DO UPDATE SET value = excluded.value, event_ts = excluded.event_ts",
-            zip(_keys(view, ids), *values.values(), strict=True),
+            zip(*columns, strict=True),
         )
 
     def delete(self, view: View, ids: Sequence[str], features: Sequence[str]) -> None:
         self._change(
             f"DELETE FROM {self._table(view)}"
             f" WHERE entity_key = ? AND feature_name IN ({', '.join(map(_text, features))})",
-            zip(_keys(view, ids)),
+            zip(entity_keys(view.key, ids)),
         )
 
     def ids(self, view: View) -> Iterator[str]:
@@ -213,7 +219,8 @@ class SqliteDatabase(Database):
         if not found:
             with lock(self._path.with_name(f"{FILE}.lock")):  # Changing journal modes cannot wait.
                 connection.executescript(
-                    f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {_OUR_TABLES} {''.join(tables)}"
+                    "PRAGMA page_size = 16384; PRAGMA journal_mode = WAL;"
+                    f" BEGIN IMMEDIATE; {_OUR_TABLES} {''.join(tables)}"
                     f" PRAGMA user_version = {FORMAT}; COMMIT;"
                 )
         connection.executescript(
@@ -243,11 +250,6 @@ def _holds_any(file: Path, traces: list[bytes]) -> bool:
     lines = "\n".join(trace.hex() for trace in traces)
     search = [sys.executable, "-I", "-S", "-c", _SEARCH, str(file)]
     return subprocess.run(search, input=lines, text=True, check=False).returncode != 0
-
-
-def _keys(view: View, ids: Sequence[str]) -> list[bytes]:
-    prefix = key_prefix(view.key)
-    return [entity_key(prefix, entity) for entity in ids]
 
 
 def _text(value: str) -> str:
