@@ -1,10 +1,19 @@
-"""The whole pipeline on simulated markets of growing size: each step's time, and peak memory.
+"""The pipeline on simulated markets of growing size, beside a floor for its first two steps.
 
-Memory is the peak sum of proportional set sizes, over `twotower run` and all processes under it.
+`hourly` is a first `twotower materialize`, and a second that finds one more file with the newest
+5,000 events. `whole` is `twotower run` in a new home. Memory is the peak sum of
+proportional set sizes, over the command and all processes under it.
+
+The floor is the least that bounded memory allows: DuckDB writes the events to Parquet by a hash of
+the user, and polars sorts each bucket, drops repeats and builds its histories. It checks nothing,
+and stores no feature.
 """
 
 import argparse
 import json
+import os
+import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -13,24 +22,72 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import psutil
+import yaml
 
-from twotower.simulator import simulate
-
-EVENTS_A_USER, EVENTS_AN_ITEM = 10, 100
+EVENTS_A_USER, EVENTS_AN_ITEM, MOST_ITEMS = 10, 100, 100_000
+NEW_EVENTS, EVENTS_A_BUCKET = 5000, 1_250_000
+TIME, KEY = "created_at", ["customer_id", "created_at", "store_id", "action"]
 
 
 @dataclass(frozen=True)
 class Measured:
-    steps: dict[str, float]
     seconds: float
-    peak_bytes: int
+    cpu_seconds: float
+    gigabytes: float
+    record: dict[str, Any]
 
 
 def write_market(events: int, folder: Path) -> Path:
-    users, items = events // EVENTS_A_USER, events // EVENTS_AN_ITEM
+    from twotower.simulator import simulate
+
+    users, items = events // EVENTS_A_USER, min(events // EVENTS_AN_ITEM, MOST_ITEMS)
     return simulate(events, users, items, cities=12, days=90).write(folder)
+
+
+def hold_back_the_newest(spec: Path) -> Path:
+    """Leave the events in a folder, and give a file beside it to which their newest have moved."""
+    import polars as pl
+
+    content, log, held = (
+        yaml.safe_load(spec.read_text()),
+        spec.with_name("events"),
+        spec.with_name("new.parquet"),
+    )
+    if not log.exists():
+        log.mkdir()
+        spec.with_name(content["events"]["path"]).rename(log / "part.parquet")
+        spec.write_text(
+            yaml.safe_dump(content | {"events": content["events"] | {"path": log.name}})
+        )
+    files = sorted(log.iterdir())
+    newest = pl.concat(pl.read_parquet(file).top_k(NEW_EVENTS, by=TIME) for file in files)
+    is_new = pl.col(TIME) >= newest[TIME].top_k(NEW_EVENTS).min()
+    newest.filter(is_new).write_parquet(held)
+    for file in files:
+        pl.read_parquet(file).filter(~is_new).write_parquet(file)
+    return held
+
+
+def floor(log: Path, events: int) -> float:
+    """Its CPU seconds, imports included."""
+    started = time.process_time()
+    import duckdb
+    import polars as pl
+
+    with tempfile.TemporaryDirectory() as folder:
+        database = duckdb.connect(config={"threads": 1, "memory_limit": "1.5GB"})
+        rows = (
+            f"select *, hash({KEY[0]}) % {-(-events // EVENTS_A_BUCKET)} as bucket from '{log}/*'"
+        )
+        database.execute(f"copy ({rows}) to '{folder}/out' (format parquet, partition_by bucket)")
+        database.close()
+        for bucket in Path(folder, "out").iterdir():
+            own = pl.read_parquet(bucket).sort(KEY).unique(KEY, maintain_order=True)
+            own.group_by(KEY[0]).agg(*KEY[1:], "lat", "lon")
+    return time.process_time() - started
 
 
 def memory_under(process: psutil.Process) -> int:
@@ -42,41 +99,84 @@ def memory_under(process: psutil.Process) -> int:
     return total
 
 
-def measure(events: int, local: bool) -> Measured:
+def measure(home: Path, *arguments: object) -> Measured:
+    def cpu_seconds() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    command = [sys.executable, "-m", "twotower", *map(str, arguments), "--json"]
+    started, cpu_started, peak = time.perf_counter(), cpu_seconds(), 0
+    with tempfile.TemporaryFile("w+") as record:
+        run = psutil.Popen(command, stdout=record, env=os.environ | {"TWOTOWER_HOME": str(home)})
+        while run.poll() is None:
+            peak = max(peak, memory_under(run))
+            with suppress(psutil.TimeoutExpired):
+                run.wait(0.5)
+        seconds = time.perf_counter() - started
+        record.seek(0)
+        return Measured(seconds, cpu_seconds() - cpu_started, peak / 1e9, json.load(record))
+
+
+def elsewhere(function, *arguments):
+    """A call in a process of its own, which gives its memory back."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def figures(events: int, options: argparse.Namespace) -> dict[str, float]:
+    found = {}
     with tempfile.TemporaryDirectory() as folder:
-        # In a process of its own, so that the simulator gives its memory back.
-        with ProcessPoolExecutor(1, get_context("spawn")) as elsewhere:
-            spec = elsewhere.submit(write_market, events, Path(folder)).result()
-        command = [sys.executable, "-m", "twotower", "run", spec, "--json", *["--local"] * local]
-        started, peak = time.perf_counter(), 0
-        with Path(folder, "record.json").open("w+") as record:
-            run = psutil.Popen(command, stdout=record)
-            while run.poll() is None:
-                peak = max(peak, memory_under(run))
-                with suppress(psutil.TimeoutExpired):
-                    run.wait(0.5)
-            seconds = time.perf_counter() - started
-            record.seek(0)
-            return Measured(json.load(record)["seconds"], seconds, peak)
+        spec, home = elsewhere(write_market, events, Path(folder)), Path(folder, "home")
+        if "hourly" in options.parts:
+            newest, log = elsewhere(hold_back_the_newest, spec), spec.with_name("events")
+            least, first = elsewhere(floor, log, events), measure(home, "materialize", spec)
+            newest.rename(log / newest.name)
+            hour = measure(home, "materialize", spec)
+            found |= {
+                "the floor, CPU s": least,
+                "a first materialize, CPU s": first.cpu_seconds,
+                "the same over the floor": first.cpu_seconds / least,
+                "its peak memory, GB": first.gigabytes,
+                "an hour, CPU s": hour.cpu_seconds,
+                "the same over the first": hour.cpu_seconds / first.cpu_seconds,
+                "the hour's peak memory, GB": hour.gigabytes,
+            }
+            shutil.rmtree(home)
+        if "whole" in options.parts:
+            if options.sessions:
+                training = {"training": {"sessions": options.sessions}}
+                spec.write_text(yaml.safe_dump(yaml.safe_load(spec.read_text()) | training))
+            run = measure(home, "run", spec, *["--local"] * options.local)
+            steps, training = run.record["seconds"], run.record["training"]
+            found |= {f"{step}, s": seconds for step, seconds in steps.items()}
+            found |= {
+                "the whole command, s": run.seconds,
+                "the same less `train`, s": run.seconds - steps["train"],
+                "peak memory, GB": run.gigabytes,
+                "sessions learned from": training["examples"],
+                "sessions a CPU second": training["examples"] / training["cpu_seconds"],
+                "the home, GB": sum(
+                    each.stat().st_size for each in home.rglob("*") if each.is_file()
+                )
+                / 1e9,
+            }
+    print(f"{events:,} events: {found}", file=sys.stderr)
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, nargs="+", default=[1_000_000, 10_000_000])
+    parser.add_argument("--parts", nargs="+", choices=["hourly", "whole"], default=["hourly"])
+    parser.add_argument("--sessions", type=int, help="the spec's `training.sessions`")
     parser.add_argument("--local", action="store_true", help="train without Ray")
     options = parser.parse_args()
-    runs = [measure(events, options.local) for events in options.events]
-
-    def row(name: str, values: list[float], unit: str) -> None:
-        cells = " | ".join(f"{value:.1f} {unit}" for value in values)
-        print(f"| {name} | {cells} | {values[-1] / values[0]:.1f}x |")
+    runs = [figures(events, options) for events in options.events]
 
     print("| |", " | ".join(f"{events:,} events" for events in options.events), "| growth |")
     print("| ---" * (len(runs) + 2), "|")
-    for step in runs[0].steps:
-        row(step, [run.steps[step] for run in runs], "s")
-    row("**whole command**", [run.seconds for run in runs], "s")
-    row("**peak memory**", [run.peak_bytes / 1e9 for run in runs], "GB")
+    for name in runs[0]:
+        cells = " | ".join(f"{run[name]:,.2f}" for run in runs)
+        print(f"| {name} | {cells} | {runs[-1][name] / runs[0][name]:.2f}x |")
 
 
 if __name__ == "__main__":

@@ -45,11 +45,11 @@ class UserRange:
         A limit is the shortest text that parts two ids, so that it names no user.
         """
         marks, limits = marks.sort(), set()
-        for at in {len(marks) * piece // pieces for piece in range(1, pieces)} - {0}:
-            below, above = marks[at - 1], marks[at]
-            if below < above:
+        for piece in range(1, pieces if len(marks) else 0):
+            above = marks[len(marks) * piece // pieces]
+            if at := marks.search_sorted(above, "left"):
                 starts = (above[:length] for length in range(1, len(above) + 1))
-                limits.add(next(start for start in starts if start > below))
+                limits.add(next(start for start in starts if start > marks[at - 1]))
         return [UserRange(*ends) for ends in pairwise([self.low, *sorted(limits), self.high])]
 
 

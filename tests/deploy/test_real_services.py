@@ -100,5 +100,6 @@ def test_a_retrain_is_cancelled_killed_and_rejoined_and_then_serves(
         lookup = [program("python"), "-c", LOOKUP, repo, request["user_id"]]
         assert int(subprocess.check_output(lookup, env=stack.environment("scheduler"))) > 0
         assert list(bucket.glob("mlflow/**/MLmodel"))
-        assert not [path for path in bucket.glob("training/**/*") if path.is_file()]
+        left = {path.parent for path in bucket.glob("training/**/*") if path.is_file()}
+        assert left == {bucket / "training/events" / simulation.spec.slug}
         assert not list((stack.folder / "state").glob("mlflow/*.db"))

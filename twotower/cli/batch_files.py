@@ -1,5 +1,8 @@
 """Batch recommendations from one file to another."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import polars as pl
@@ -7,6 +10,7 @@ import polars as pl
 from twotower.project import Project
 from twotower_core.errors import InputError
 from twotower_core.runtime.files import atomic
+from twotower_core.runtime.parquet import parquet_writer
 from twotower_core.spec.signature import Signature
 from twotower_features.ingest.loader import read_table
 from twotower_features.ingest.raw_table import RawTable
@@ -31,14 +35,22 @@ def recommend_to_file(
         raise InputError(f"{out} should end in .parquet or .csv.")
     if out.resolve() == requests.resolve():
         raise InputError(f"{out} holds the requests. Name another file for the feeds.")
-    with project.open(alias, "memory") as live, atomic(out) as draft:
+    with project.open(alias, "memory") as live:
         frame = _read_requests(requests, live.signature)
-        feeds = live.recommend_batch(frame, k, only_new)
-        if out.suffix == ".csv":
-            spreadsheet_safe(feeds).write_csv(draft)
-        else:
-            feeds.write_parquet(draft)
+        parts = live.recommend_in_parts(frame, k, only_new)
+        first = next(parts)
+        with (
+            _csv_writer(out) if out.suffix == ".csv" else parquet_writer(out, first.schema) as write
+        ):
+            for feeds in chain([first], parts):
+                write(feeds)
     return frame.height
+
+
+@contextmanager
+def _csv_writer(out: Path) -> Iterator[Callable[[pl.DataFrame], None]]:
+    with atomic(out) as draft, draft.open("wb", buffering=0) as file:
+        yield lambda rows: spreadsheet_safe(rows).write_csv(file, include_header=not file.tell())
 
 
 def _read_requests(path: Path, signature: Signature) -> pl.DataFrame:

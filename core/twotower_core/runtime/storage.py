@@ -56,8 +56,10 @@ class Storage:
     @contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
         """A file of which only what is read is fetched."""
+        # Some S3 servers send a part of an object with the checksum of the whole.
+        options = {"config_kwargs": {"response_checksum_validation": "when_required"}}
         with (
-            self._reaching() as (system, root),
+            self._reaching(**options if self.url.startswith("s3") else {}) as (system, root),
             system.open(f"{root}/{name}", "rb", cache_type="none") as file,
         ):
             yield file
@@ -79,12 +81,12 @@ class Storage:
             system.rm(root, recursive=True)
 
     @contextmanager
-    def _reaching(self) -> Iterator[tuple[AbstractFileSystem, str]]:
+    def _reaching(self, **options: object) -> Iterator[tuple[AbstractFileSystem, str]]:
         if "://" not in self.url:
             yield LocalFileSystem(), str(Path(self.url).expanduser().absolute())
             return
         try:
-            system, root = url_to_fs(self.url, use_listings_cache=False)
+            system, root = url_to_fs(self.url, use_listings_cache=False, **options)
             yield system, root.rstrip("/")
         except TwotowerError:
             raise

@@ -191,9 +191,7 @@ class ChunkReader:
             rows = rows.filter(pl.col("time").dt.epoch("us") >= self.since)
         elif len(rows) and not (self._spans_rows or self.sources.has_continuations):
             self.witnesses = self.witnesses.redrawn(table.raw, rows)
-        origins = {
-            batch.origin: self._file_of(batch.origin).origins[batch.origin] for batch in batches
-        }
+        origins = {name: self._file_of(name).origins[name] for name in rows[FILE].unique()}
         number = pl.col(FILE).replace_strict(origins, default=None, return_dtype=pl.UInt32)
         return rows.with_columns(origin=number, row=ROW).drop(FILE, ROW)
 

@@ -1,6 +1,6 @@
 """Recommendations for a frame of requests."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from twotower_core.arrays import Bools, Ints
 from twotower_core.data.clock import CLOCK_SKEW
 from twotower_core.errors import InputError
 from twotower_core.geo.cells import spatial_order
+from twotower_core.geo.distance import to_points
 from twotower_core.ragged import owners_of
 from twotower_core.ranking import rank
 from twotower_core.runtime.threads import one_thread
@@ -19,9 +20,9 @@ from twotower_serving.retrieval.frame_encoding import encode_frame, ids_of
 from twotower_serving.retrieval.query_embedding import EmbeddedRequests
 
 _AT_ONCE = 1024
+_ROWS_IN_A_PART = 2_000_000
 
 
-@one_thread()
 def recommend(
     index: Index,
     store: UserStore,
@@ -30,8 +31,8 @@ def recommend(
     frame: pl.DataFrame,
     k: int,
     only_new: bool,
-) -> pl.DataFrame:
-    """A row for each recommended item, ordered by `request` (the frame's row) and `rank`.
+) -> Iterator[pl.DataFrame]:
+    """A row for each recommended item, ordered by `request` (the frame's row) and `rank`, in parts.
 
     The frame has `user_id`, and may have `lat`, `lon`, `time`, `query`, `group`, `max_km` and the
     spec's context features. What is left out or null means what it does over HTTP.
@@ -47,8 +48,8 @@ def recommend(
     until = requests.time + CLOCK_SKEW * ~timed.to_numpy()
     columns = {**requests.columns, **feast(user_ids, requests.time, until)}
     requests = replace(requests, columns=columns)
-    order = spatial_order(requests.points)[0] if len(requests) else np.zeros(0, np.int64)
 
+    @one_thread()
     def feeds_of(at: Ints) -> pl.DataFrame:
         users = store.read(user_ids[at].to_list(), until[at], catalogue, signature, seen=only_new)
         embedded = EmbeddedRequests.of(
@@ -72,17 +73,23 @@ def recommend(
         position = np.arange(len(owner)) - feeds.offsets[owner]
         return pl.DataFrame([at[owner], position + 1, feeds.rows, feeds.score, feeds.km], _FOUND)
 
-    parts = [feeds_of(order[start : start + _AT_ONCE]) for start in range(0, len(order), _AT_ONCE)]
-    found = pl.concat([pl.DataFrame(schema=_FOUND), *parts]).sort("request", maintain_order=True)
-    return found.select(
-        "request",
-        user_ids.gather(found["request"]),
-        "rank",
-        catalogue.ids.gather(found["row"]).alias("item_id"),
-        "score",
-        pl.col("distance_km").fill_nan(None),
-        release=pl.lit(index.version),
-    )
+    size = max(_ROWS_IN_A_PART // min(k, len(catalogue)), _AT_ONCE)
+    for first in range(0, len(requests) or 1, size):
+        places = to_points(*(each[first : first + size] for each in (requests.lat, requests.lon)))
+        order = first + (spatial_order(places)[0] if len(places) else np.zeros(0, np.int64))
+        parts = [feeds_of(order[at : at + _AT_ONCE]) for at in range(0, len(order), _AT_ONCE)]
+        found = pl.concat([pl.DataFrame(schema=_FOUND), *parts]).sort(
+            "request", maintain_order=True
+        )
+        yield found.select(
+            "request",
+            user_ids.gather(found["request"]),
+            "rank",
+            catalogue.ids.gather(found["row"]).alias("item_id"),
+            "score",
+            pl.col("distance_km").fill_nan(None),
+            release=pl.lit(index.version),
+        )
 
 
 _FOUND = pl.Schema(

@@ -1,6 +1,6 @@
 """Feeds, rankings, similar items and vectors from one index, for HTTP, the CLI and Python."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -168,6 +168,12 @@ class Retriever:
         self, requests: "pl.DataFrame | pd.DataFrame", k: int, only_new: bool = False
     ) -> pl.DataFrame:
         """See `batch.recommend`. It is always exact, in this process, and never degraded."""
+        return pl.concat(self.recommend_in_parts(requests, k, only_new))
+
+    def recommend_in_parts(
+        self, requests: "pl.DataFrame | pd.DataFrame", k: int, only_new: bool = False
+    ) -> Iterator[pl.DataFrame]:
+        """The rows of `recommend_batch`, some at a time, for more than fit in memory."""
         available = self._without(self.features.journal.closed())
         frame = to_frame(requests)
         return batch.recommend(

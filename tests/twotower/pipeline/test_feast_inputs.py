@@ -83,7 +83,7 @@ def validated(shop, pipeline):
 
 def market_of(shop):
     """The tables as the steps after `validate` get them, in another process."""
-    return validated(shop, "retrain").market
+    return validated(shop, "retrain").market.sample
 
 
 def asked(shop, **fields):
