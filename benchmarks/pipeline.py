@@ -1,7 +1,7 @@
 """The pipeline on simulated markets of growing size, beside a floor for its first two steps.
 
 `hourly` is a first `twotower materialize`, and a second that finds one more file with the newest
-5,000 events. `whole` is `twotower run` in a new home. Memory is the peak sum of
+5,000 events. `whole` is `twotower run` in a new home, and then such an hour. Memory is the peak sum of
 proportional set sizes, over the command and all processes under it.
 
 The floor is the least that bounded memory allows: DuckDB writes the events to Parquet by a hash of
@@ -126,11 +126,17 @@ def figures(events: int, options: argparse.Namespace) -> dict[str, float]:
     found = {}
     with tempfile.TemporaryDirectory() as folder:
         spec, home = elsewhere(write_market, events, Path(folder)), Path(folder, "home")
-        if "hourly" in options.parts:
-            newest, log = elsewhere(hold_back_the_newest, spec), spec.with_name("events")
-            least, first = elsewhere(floor, log, events), measure(home, "materialize", spec)
-            newest.rename(log / newest.name)
+        newest, log = elsewhere(hold_back_the_newest, spec), spec.with_name("events")
+
+        def an_hour_later() -> Measured:
+            added = newest.rename(log / newest.name)
             hour = measure(home, "materialize", spec)
+            added.rename(newest)
+            return hour
+
+        if "hourly" in options.parts:
+            least, first = elsewhere(floor, log, events), measure(home, "materialize", spec)
+            hour = an_hour_later()
             found |= {
                 "the floor, CPU s": least,
                 "a first materialize, CPU s": first.cpu_seconds,
@@ -159,6 +165,8 @@ def figures(events: int, options: argparse.Namespace) -> dict[str, float]:
                 )
                 / 1e9,
             }
+            hour = an_hour_later()
+            found |= {"an hour after it, s": hour.seconds, "the same, CPU s": hour.cpu_seconds}
     print(f"{events:,} events: {found}", file=sys.stderr)
     return found
 

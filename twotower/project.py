@@ -88,13 +88,15 @@ class Project:
             self.spec, "features", self.frames, watcher, local=local, accept_changes=accept_changes
         )
 
-    def refresh(self, *, accept_changes: bool = False, watcher: Watcher = silently) -> "Run":
+    def refresh(
+        self, *, local: bool = False, accept_changes: bool = False, watcher: Watcher = silently
+    ) -> "Run":
         """Bring the features and the champion's index up to date, without training."""
         from twotower.pipeline.runner import run_pipeline
 
         self._version(CHAMPION)
         return run_pipeline(
-            self.spec, "refresh", self.frames, watcher, accept_changes=accept_changes
+            self.spec, "refresh", self.frames, watcher, local=local, accept_changes=accept_changes
         )
 
     def open(

@@ -67,7 +67,7 @@ def _dag(spec: Spec, path: Path, pipeline: str, mlflow_ui: str) -> DAG:
         schedule=schedule,
         catchup=False,
         max_active_runs=1,
-        params={} if pipeline == "publish" else _params(pipeline),
+        params={} if pipeline == "publish" else _params(),
         tags={"twotower", spec.name},
     ) as dag:
         tasks = {
@@ -96,8 +96,8 @@ def _dag(spec: Spec, path: Path, pipeline: str, mlflow_ui: str) -> DAG:
     return dag
 
 
-def _params(pipeline: str) -> dict[str, Param]:
-    params = {
+def _params() -> dict[str, Param]:
+    return {
         "cutoff": Param(
             None,
             type=["null", "string"],
@@ -107,12 +107,10 @@ def _params(pipeline: str) -> dict[str, Param]:
         "accept_changes": Param(
             False, type="boolean", description="Accept tables that have shrunk or changed a lot."
         ),
+        "local": Param(
+            False, type="boolean", description="Work in the task's own process, without Ray."
+        ),
     }
-    if pipeline == "retrain":
-        params["local"] = Param(
-            False, type="boolean", description="Train in the task's own process, without Ray."
-        )
-    return params
 
 
 def _complaint(path: Path, problem: str) -> DAG:

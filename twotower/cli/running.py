@@ -90,9 +90,13 @@ def materialize(
         print(done.record.model_dump_json())
 
 
-def refresh(spec: SpecPath, accept_changes: AcceptChanges = False, json: Json = False) -> None:
+def refresh(
+    spec: SpecPath, local: Local = False, accept_changes: AcceptChanges = False, json: Json = False
+) -> None:
     """Bring the features and the live index up to date, without training."""
-    done = twotower.Project(spec).refresh(accept_changes=accept_changes, watcher=terminal.watch)
+    done = twotower.Project(spec).refresh(
+        local=local, accept_changes=accept_changes, watcher=terminal.watch
+    )
     if json:
         print(done.record.model_dump_json())
 

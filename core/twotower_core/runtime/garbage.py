@@ -1,6 +1,7 @@
-"""Keeping Python's garbage collector from walking the imported libraries again and again."""
+"""When garbage is collected, and giving the memory that it had back to the system."""
 
 import atexit
+import ctypes
 import gc
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000  # Python 3.11 has 700.
@@ -13,3 +14,13 @@ def collect_rarely() -> None:
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
+
+
+def release_memory() -> None:
+    """Hand back what this process has freed, before it waits for others that need memory."""
+    import pyarrow as pa
+
+    gc.collect()
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it, or needs it.
+        trim(0)

@@ -63,6 +63,11 @@ class StoredMarket:
         state = {field.name: getattr(self, field.name) for field in fields(self)}
         return state | {"spec": self.spec.without_paths(), "executor": in_process}
 
+    def unload(self) -> None:
+        """Let go of the sample, unless it is all there is. It is read again when it is needed."""
+        if self.sample_share < 1:
+            vars(self).pop("sample", None)
+
     def before(self, time: int) -> Self:
         """The market as it was just before a time."""
         return self if self.end <= time else replace(self, until=time)

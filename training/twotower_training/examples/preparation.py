@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from math import ceil
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,13 @@ _SESSIONS_SURVEYED = 1_000_000  # The vocabulary is that of about so many at mos
 
 
 @dataclass(frozen=True)
+class _Selection:
+    times: Ints  # When each period begins, and the last ends.
+    later_share: float  # Of the sessions from the split on, those that are learned from.
+    surveyed_share: float  # Of those that are learned from before it.
+
+
+@dataclass(frozen=True)
 class _Survey:
     """What the vocabulary and the start need to know of a shard, or of all."""
 
@@ -64,8 +72,8 @@ def prepare(
     spec, catalogue = market.spec, market.catalogue
     if warm_start and (warm_start.signature.model, warm_start.ablation) != (spec.model, ablation):
         warm_start = None
-    times, sessions = _period_times(market, split)
-    survey = _survey_all(market, int(times[0]), split, _SESSIONS_SURVEYED / sessions, ablation)
+    selection = _select(market, split)
+    times, survey = selection.times, _survey_all(market, split, selection, ablation)
     items, item_version = _item_versions(market.sample, times[:-1].tolist())
     early_items = (
         items if item_version is None else items[np.unique(item_version[times[:-1] < split])]
@@ -81,7 +89,7 @@ def prepare(
     with atomic(folder) as draft:
         draft.mkdir()
         storage = parts or Storage(str(draft / PARTS))
-        write = partial(_write_parts, storage, times, split, vocabulary, inputs, ablation)
+        write = partial(_write_parts, storage, split, selection, vocabulary, inputs, ablation)
         np.save(draft / "parts.npy", [part for each in market.map(write) for part in each])
         timeline = _timeline(market, times, split, first_chosen)
         seed = spec.training.seed
@@ -99,41 +107,49 @@ def prepare(
                 np.save(draft / name / f"{key}.npy", array)
 
 
-def _targets(market: Market, start: int | None, split: int) -> Sessions:
+def _targets(market: Market, split: int, selection: _Selection | None = None) -> Sessions:
     """The sessions to learn from, with no user over a fair share on either side of the split."""
     sessions = market.counted_sessions
     time = sessions.requests.time
     # A visit can start before the split and open a session after it, with a new search or shelf.
     early = (time < split) & (market.log.time[sessions.events[sessions.offsets[:-1]]] < split)
     sides = np.flatnonzero(early), np.flatnonzero(time >= split)
-    kept = np.concatenate([side[fair_share(sessions.user[side])] for side in sides])
-    kept = kept if start is None else kept[time[kept] >= start]
+    before, later = (side[fair_share(sessions.user[side])] for side in sides)
+    if selection:
+        before = before[time[before] >= selection.times[0]]
+        later = thinned(later, ceil(len(later) * selection.later_share))
+    kept = np.append(before, later)
     return sessions if len(kept) == len(sessions) else sessions.take(kept)
 
 
-def _period_times(market: ShardedMarket, split: int) -> tuple[Ints, float]:
-    """When each period begins and the last ends, and about how many sessions precede the split."""
-    time = _targets(market.sample, None, split).requests.time
-    before = int(time.searchsorted(split))
+def _select(market: ShardedMarket, split: int) -> _Selection:
+    """The periods and the sessions that `training.sessions` allows, as the sample tells."""
+    time = _targets(market.sample, split).requests.time
+    before, most = (
+        int(time.searchsorted(split)),
+        market.spec.training.sessions * market.sample_share,
+    )
     if before < 2:
         raise InputError(
             "There is too little data to train on: under two sessions before the split."
         )
-    first = before - int(np.clip(market.spec.training.sessions * market.sample_share, 2, before))
+    first = before - int(np.clip(most, 2, before))
     if first and time[first - 1] < time[before - 2]:  # Sessions at one time stay together.
         first = int(time.searchsorted(time[first - 1], side="right"))
-    learned = before - first
-    earlier = time[first + np.arange(PERIODS) * learned // PERIODS]
+    earlier = time[first + np.arange(PERIODS) * (before - first) // PERIODS]
     later = time[before:][:: (len(time) - before) // LATER_PERIODS + 1][1:]
-    times = np.concatenate([np.unique(earlier), [split], later, [max(market.end, split)]])
-    return times, learned / market.sample_share
+    return _Selection(
+        times=np.concatenate([np.unique(earlier), [split], later, [max(market.end, split)]]),
+        later_share=min(most / max(len(time) - before, 1), 1),
+        surveyed_share=min(_SESSIONS_SURVEYED * market.sample_share / (before - first), 1),
+    )
 
 
 def _survey_all(
-    market: ShardedMarket, start: int, split: int, share: float, ablation: Ablation
+    market: ShardedMarket, split: int, selection: _Selection, ablation: Ablation
 ) -> _Survey:
     first_chosen, requests, users = np.full(len(market.catalogue), NEVER), [], []
-    for each in market.map(partial(_survey, start, split, share, ablation)):
+    for each in market.map(partial(_survey, split, selection, ablation)):
         np.minimum(first_chosen, each.first_chosen, out=first_chosen)
         requests.append(each.requests)
         users.append(each.users)
@@ -147,10 +163,10 @@ def _survey_all(
     return _Survey(Requests(**arrays, columns=columns), np.concatenate(users), first_chosen)
 
 
-def _survey(start: int, split: int, share: float, ablation: Ablation, shard: Market) -> _Survey:
-    sessions = _targets(shard, start, split)
+def _survey(split: int, selection: _Selection, ablation: Ablation, shard: Market) -> _Survey:
+    sessions = _targets(shard, split, selection)
     before = int(sessions.requests.time.searchsorted(split))
-    sessions = sessions.take(thinned(np.arange(before), int(before * share) + 1))
+    sessions = sessions.take(thinned(np.arange(before), ceil(before * selection.surveyed_share)))
     first_chosen = np.full(len(shard.catalogue), NEVER)
     np.minimum.at(first_chosen, shard.log.item, shard.log.time)
     requests = replace(sessions.requests, columns=_columns(shard, sessions, ablation))
@@ -159,14 +175,14 @@ def _survey(start: int, split: int, share: float, ablation: Ablation, shard: Mar
 
 def _write_parts(
     storage: Storage,
-    times: Ints,
     split: int,
+    selection: _Selection,
     vocabulary: Vocabulary,
     inputs: TrainedInputs,
     ablation: Ablation,
     shard: Market,
 ) -> list[Part]:
-    spec, sessions = shard.spec, _targets(shard, int(times[0]), split)
+    spec, sessions = shard.spec, _targets(shard, split, selection)
     if not len(sessions):
         return []
     contexts, context = _distinct(inputs.known(_columns(shard, sessions, ablation)), len(sessions))
@@ -180,7 +196,7 @@ def _write_parts(
         local_minute(requests, spec.timezone).astype(np.int16),
     )
     parts = []
-    for period, (first, last) in enumerate(pairwise(requests.time.searchsorted(times))):
+    for period, (first, last) in enumerate(pairwise(requests.time.searchsorted(selection.times))):
         by_user = first + sessions.user[first:last].argsort(kind="stable")
         shares = np.array_split(by_user, spec.training.workers) if len(by_user) else []
         for worker, rows in enumerate(shares):

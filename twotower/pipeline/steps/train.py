@@ -5,6 +5,7 @@ from twotower.pipeline.runs import Run
 from twotower.pipeline.step_results import Trained
 from twotower_core.data.clock import to_datetime, to_micros
 from twotower_core.runtime.files import remove
+from twotower_core.runtime.garbage import release_memory
 from twotower_serving.registry.versions import CHAMPION
 from twotower_training import loop
 from twotower_training.evaluation.splitting import default_split
@@ -38,6 +39,8 @@ def train(run: Run) -> Trained:
         is_shared = settings.ray_address and settings.storage_uri
         parts = run.store.scratch(run.key, run.record.started.timestamp()) if is_shared else None
         prepare(market, split, examples, parts=parts, warm_start=warm_start)
+        market.unload()
+        release_memory()
         train_on_ray(
             examples, out, run.spec, settings, run_id=run.key, parts=parts, progress=run.progress
         )
