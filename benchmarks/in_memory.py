@@ -9,6 +9,7 @@ from twotower_core.data.market import Market
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.export import trial_export
+from twotower_features.ingest.reading_plan import ReadingPlan
 from twotower_features.ingest.rejects import Notes
 from twotower_features.ingest.source_files import SourceFile, SourceFiles, Times
 from twotower_features.ingest.witnesses import Witnesses
@@ -20,8 +21,7 @@ from twotower_features.store.market import StoredMarket
 from twotower_features.store.states import STORED
 from twotower_features.store.store import EventStore
 from twotower_features.store.table import spilled
-from twotower_features.store.update import Update
-from twotower_features.time_precision import Precision
+from twotower_features.store.update import NewRows, Update
 from twotower_features.user_ranges import EVERYONE
 
 
@@ -57,15 +57,12 @@ class _CleanUpdate(Update):
             recipe=None, items=names[0], left_out=names[1], notes=Notes(), joined={}
         )
 
-    def _read(self, reader, known, schema, features):
+    def _read(self, known, assembly, clean, schema, categories=()):
         rows = self.clean.events if "time" in schema else self.clean.users.rename({"id": "user"})
         file = SourceFile(version=None, origins={"frame": 0}, rows=len(rows))
-        if "time" in schema:
-            unit = Precision.of(rows["time"], self.spec.timezone).unit
-            file.times = Times(first=None, last=None, last_of_any_kind=0, precision=unit)
-        reader.sources, reader.witnesses = SourceFiles(files={"frame": file}), Witnesses()
-        reader.stale, reader.unread = [0], []
-        rows = rows.filter(~self.is_erased(rows["user"])).with_columns(
-            origin=0, row=pl.int_range(pl.len())
-        )
-        return spilled([conform(rows, schema | STORED, features)], self.storage, self.commit)
+        if "time" in schema and len(rows):
+            file.times = Times.of(rows, self.spec.timezone)
+        plan = ReadingPlan(assembly, SourceFiles(files={"frame": file}), iter(()), [], [0])
+        rows = rows.filter(~self.is_erased(rows["user"]))
+        rows = conform(rows.with_columns(origin=0, row=pl.int_range(pl.len())), schema | STORED, {})
+        return NewRows(plan, spilled([rows], self.storage, self.commit), Witnesses())

@@ -1,8 +1,8 @@
 """The pipeline on simulated markets of growing size, beside a floor for its first two steps.
 
 `hourly` is a first `twotower materialize`, and a second that finds one more file with the newest
-5,000 events. `whole` is `twotower run` in a new home, and then such an hour. Memory is the peak sum of
-proportional set sizes, over the command and all processes under it.
+5,000 events. `whole` is `twotower run` in a new home, and then such an hour. Memory is the peak sum
+of proportional set sizes, over the command and all processes under it.
 
 The floor is the least that bounded memory allows: DuckDB writes the events to Parquet by a hash of
 the user, and polars sorts each bucket, drops repeats and builds its histories. It checks nothing,

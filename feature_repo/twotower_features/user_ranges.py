@@ -42,7 +42,7 @@ class UserRange:
     def cut(self, marks: pl.Series, pieces: int) -> list["UserRange"]:
         """At most so many ranges, each with a like share of some ids from this one.
 
-        A limit is the shortest text that parts two ids, so that it names no user.
+        A limit is the shortest text that parts two ids, so that it tells little of either.
         """
         marks, limits = marks.sort(), set()
         for piece in range(1, pieces if len(marks) else 0):

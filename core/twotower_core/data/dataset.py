@@ -92,8 +92,12 @@ def conform(
     frame: pl.DataFrame, schema: Mapping[str, Any], features: Mapping[str, KindName]
 ) -> pl.DataFrame:
     """Exactly the columns of a schema and of some features, null where the frame has none."""
-    types = {**schema, **{name: KINDS[kind].dtype for name, kind in features.items()}}
     return pl.DataFrame(height=frame.height).with_columns(
         frame[name].cast(dtype) if name in frame else pl.lit(None, dtype).alias(name)
-        for name, dtype in types.items()
+        for name, dtype in columns_of(schema, features).items()
     )
+
+
+def columns_of(schema: Mapping[str, Any], features: Mapping[str, KindName]) -> dict[str, Any]:
+    """The types of a schema's columns and of some features."""
+    return {**schema, **{name: KINDS[kind].dtype for name, kind in features.items()}}

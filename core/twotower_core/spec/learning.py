@@ -29,6 +29,6 @@ class Training(StrictModel):
     workers: int = Field(default=1, ge=1)
     """How many Ray Train workers share the work."""
     sessions: int = Field(default=3_000_000, ge=1)
-    """About the most sessions to learn from, newest first. Older ones still count as history."""
+    """About the most sessions to learn from on each side of the split. Others count as history."""
     warm_start: bool = False
     """Start a retrain from the champion's weights."""

@@ -44,8 +44,10 @@ class Assembly:
         return list(dict.fromkeys([*self._computations[1], *self._to_fill]))
 
     @property
-    def expressions(self) -> list[Expression]:
-        return [*(each.expression for each in self._computations[0]), *filter(None, [self._where])]
+    def spans_rows(self) -> bool:
+        """Whether a row is read with the help of others, so that all must be read together."""
+        expressions = [*(each.expression for each in self._computations[0]), self._where]
+        return bool(self.source.fill_down) or any(each and each.spans_rows for each in expressions)
 
     def whole(self) -> RawTable:
         return self.of(self.loader.load(self.key, self.source, self.to_read))

@@ -1,114 +1,51 @@
 """Reading what is new of a large table, a chunk of rows at a time."""
 
 import pickle
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, timedelta
-from itertools import chain, islice
-from pathlib import PurePosixPath
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from tempfile import TemporaryFile
 
 import polars as pl
 
-from twotower_core.data.clock import to_micros
-from twotower_core.errors import InputError, TwotowerError
+from twotower_core.errors import InputError
 from twotower_core.redaction import without_credentials
 from twotower_core.spec.tables import Events
-from twotower_features.ingest.assembly import Assembly
-from twotower_features.ingest.expressions import is_volatile
 from twotower_features.ingest.loader import MissingColumnError
 from twotower_features.ingest.new_rows import Bookmark
 from twotower_features.ingest.raw_table import RawTable
-from twotower_features.ingest.rejects import FILE, ROW, Count, IdTest, Notes, Rejects, summed
-from twotower_features.ingest.sections import keyed_joins
-from twotower_features.ingest.source_files import SourceFile, SourceFiles, Times, recipe_of
-from twotower_features.ingest.sources.batches import Batch, BatchReader
+from twotower_features.ingest.reading_plan import ReadingPlan
+from twotower_features.ingest.rejects import FILE, ROW, IdTest, Rejects
+from twotower_features.ingest.source_files import Times
+from twotower_features.ingest.sources.batches import Batch
 from twotower_features.ingest.tables.events import CLOCK_ERROR, IN_THE_FUTURE
 from twotower_features.ingest.witnesses import EARLIER, Witnesses
-from twotower_features.time_precision import Precision
 
 CHUNK_ROWS = 1_000_000
 
-_WARNINGS_OF_A_FILE = 20
+Cleaner = Callable[
+    [RawTable], pl.DataFrame
+]  # It gives the sound rows: `user`, `FILE`, `ROW`, more.
 
 
 @dataclass
 class ChunkReader:
-    """One reading of a table. Call `start`, and then take all its `chunks`."""
+    """Carries out a plan. As it goes, it fills in the plan's `sources` and redraws `witnesses`."""
 
-    assembly: Assembly
-    clean: Callable[
-        [RawTable], pl.DataFrame
-    ]  # Gives the sound rows, with `user`, `FILE` and `ROW`.
+    plan: ReadingPlan
+    witnesses: Witnesses
+    clean: Cleaner
     is_erased: IdTest
     listed: Rejects  # It is given the rows that are set aside.
-    categories: Collection[str] = ()
-
-    sources: SourceFiles = field(init=False)  # The files as they are once the chunks are taken.
-    witnesses: Witnesses = field(init=False)
-    stale: list[int] = field(init=False)  # The origins whose stored rows give way to the chunks'.
-    since: int | None = None  # If set, only their rows from this time on do.
-    unread: list[str] = field(init=False)  # The origins of the rows that stay.
-    _batches: Iterator[Batch] | None = None
-    _now: int = field(default_factory=lambda: to_micros(datetime.now(UTC)))
-
-    def start(self, known: SourceFiles, witnesses: Witnesses, *, quick: bool) -> None:
-        """Decide what to read. If it may be `quick`, a database is asked only for its new rows."""
-        loader, key, source = self.assembly.loader, self.assembly.key, self.assembly.source
-        reader = BatchReader(loader.folder, loader.frames, loader.rejects.warnings, self.categories)
-        versions = reader.versions(source)
-        joined = keyed_joins(key, source).values()
-        joins = list(map(reader.versions, joined))
-        recipe = recipe_of(source, loader.zone, joins)
-        is_alike = recipe == known.recipe and not any(map(is_volatile, [source, *joined]))
-        kept = {}
-        if is_alike and all(all(join.values()) for join in joins):
-            kept = {
-                name: file
-                for name, file in known.files.items()
-                if self._is(file, versions.get(name))
-            }
-        is_whole = self._spans_rows or known.has_continuations
-        if kept and kept.keys() == known.files.keys() == versions.keys():
-            self.sources = known
-        else:
-            kept = {} if is_whole else kept
-            files = {
-                name: kept.get(name) or SourceFile(version=at) for name, at in versions.items()
-            }
-            self.sources = SourceFiles(
-                files=files, recipe=recipe, origins_given=known.origins_given
-            )
-            if kept:
-                self.sources.notes, self.sources.joined = known.notes.model_copy(), {**known.joined}
-            if quick and is_alike and not is_whole and known.files.keys() == versions.keys():
-                self._ask_for_new_rows(reader, known)
-            if self._batches is None:
-                self._batches = replace(reader, skipped=kept).read(
-                    key, source, self.assembly.to_read
-                )
-        self.unread = [origin for file in kept.values() for origin in file.origins]
-        self.stale = [
-            at
-            for name, file in known.files.items()
-            if name not in kept
-            for at in file.origins.values()
-        ]
-        self.unread += [] if self.since is None else known.origins
-        self.witnesses = witnesses.only_from(self.unread)
 
     def chunks(self) -> Iterator[pl.DataFrame]:
         """The sound rows of users who are not erased, with their `origin` and `row`."""
-        if self._batches is None:
+        if self.plan.batches is None:
             return
-        loader, key = self.assembly.loader, self.assembly.key
-        chunks = self._gathered(self._batches)
         with TemporaryFile() as postponed:
             count = 0
-            for batches, is_only in chunks:
+            for batches, is_only in self._gathered(self.plan.batches):
                 try:
-                    yield self._read(batches, is_final=is_only)
+                    yield self._read(batches, is_last_try=is_only)
                 except InputError as error:  # Later rows may settle what these leave open.
                     if is_only or isinstance(error, MissingColumnError):
                         raise
@@ -116,53 +53,25 @@ class ChunkReader:
                     count += 1
             postponed.seek(0)
             for _ in range(count):
-                yield self._read(pickle.load(postponed), is_final=True)
-        if not self.sources.origins and not self.unread:
-            raise InputError(f"{without_credentials(self.assembly.source.path)} is empty.")
-        beside, own = loader.rejects.notes(), self.sources.notes
-        warnings = list(dict.fromkeys([*self._filed(beside.warnings), *own.warnings]))
-        self.sources.notes = Notes(
-            set_aside=(beside if loader.join_tables else own).set_aside, warnings=warnings
-        )
-        self.sources.joined |= {name: at for (of, name), at in loader.joined.items() if of == key}
+                yield self._read(pickle.load(postponed), is_last_try=True)
+        self._note_the_table()
 
     @property
-    def _spans_rows(self) -> bool:
-        """Whether a row is read with the help of others, so that the table is one chunk."""
-        windows = any(each.spans_rows for each in self.assembly.expressions)
-        return windows or bool(self.assembly.source.fill_down)
-
-    def _is(self, file: SourceFile, version: str | None) -> bool:
-        """Whether a file as it was read stands for a version of it."""
-        return (
-            bool(version) and file.version == version and not (file.due and file.due <= self._now)
-        )
-
-    def _ask_for_new_rows(self, reader: BatchReader, known: SourceFiles) -> None:
-        key, source = self.assembly.key, self.assembly.source
-        (name, file), *others = known.files.items()
-        if others or not (file.bookmark and source.sql) or source.path in reader.frames:
-            return
-        narrowed = source.model_copy(update={"sql": file.bookmark.narrowed(source.sql)})
-        batches = reader.read(key, narrowed, self.assembly.to_read)
-        with suppress(TwotowerError):  # Not every dialect takes the query. The whole one may do.
-            self._batches = chain(list(islice(batches, 1)), batches)
-            self.since, self.sources.files[name] = file.bookmark.since, file.model_copy(deep=True)
-            ends = dict.fromkeys(("last", "last_of_any_kind"), self.since)
-            self.sources.files[name].times = file.times and file.times.model_copy(update=ends)
+    def _is_one_chunk(self) -> bool:
+        return self.plan.assembly.spans_rows or self.plan.sources.has_continuations
 
     def _gathered(self, batches: Iterable[Batch]) -> Iterator[tuple[list[Batch], bool]]:
         """The batches of each chunk, and whether it is the only one."""
         chunk: list[Batch] = []
-        rows, is_first = 0, True
+        rows, is_first, joined = 0, True, self.plan.assembly.loader.join_tables
         for batch in batches:
-            self.sources.has_continuations |= bool(batch.continued_by)
-            is_whole = self._spans_rows or self.sources.has_continuations
+            self.plan.sources.has_continuations |= bool(batch.continued_by)
             for start in range(0, batch.rows.height or 1, CHUNK_ROWS):
                 part = replace(batch, rows=batch.rows.slice(start, CHUNK_ROWS))
                 # Each chunk passes over the joined tables, so it is no smaller than they are.
-                most = max([CHUNK_ROWS, *map(len, self.assembly.loader.join_tables.values())])
-                if 2 * rows > most and rows + part.rows.height > most * 5 // 4 and not is_whole:
+                size = max([CHUNK_ROWS, *map(len, joined.values())])
+                is_full = rows > size / 2 and rows + part.rows.height > 1.25 * size
+                if is_full and not self._is_one_chunk:
                     yield chunk, False
                     chunk, rows, is_first = [], 0, False
                 chunk.append(part)
@@ -170,99 +79,78 @@ class ChunkReader:
         if chunk:
             yield chunk, is_first
 
-    def _read(self, batches: list[Batch], *, is_final: bool) -> pl.DataFrame:
-        key, source, rejects = self.assembly.key, self.assembly.source, Rejects()
-        loader = replace(self.assembly.loader, rejects=rejects)
+    def _read(self, batches: list[Batch], *, is_last_try: bool) -> pl.DataFrame:
+        assembly, sources, since = self.plan.assembly, self.plan.sources, self.plan.since
+        rejects, witnessed = Rejects(), [*batches, *self.witnesses.batches(batches[-1])]
         try:
-            table = loader.stack(key, source, [*batches, *self.witnesses.batches(batches[-1])])
-            rows = self.clean(self.assembly.of(table))
+            table = replace(assembly.loader, rejects=rejects).stack(
+                assembly.key, assembly.source, witnessed
+            )
+            rows = self.clean(assembly.of(table))
         except InputError:
-            self.listed.list_rows_of(rejects.entries if is_final else [])
+            self.listed.list_rows_of(rejects.entries if is_last_try else [])
             raise
         rows = rows.filter(pl.col(FILE) != EARLIER) if len(self.witnesses.rows) else rows
-        for origin in dict.fromkeys(batch.origin for batch in batches):
-            if origin not in (file := self._file_of(origin)).origins:
-                file.origins[origin] = self.sources.origins_given
-                self.sources.origins_given += 1
+        numbers = {batch.origin: sources.number(batch.origin) for batch in batches}
         erased = self.is_erased(rows["user"])
-        self._note(table, rejects, rows, erased)
-        rows = rows.filter(~erased) if erased.any() else rows
-        if self.since is not None and len(rows):
-            rows = rows.filter(pl.col("time").dt.epoch("us") >= self.since)
-        elif len(rows) and not (self._spans_rows or self.sources.has_continuations):
-            self.witnesses = self.witnesses.redrawn(table.raw, rows)
-        origins = {name: self._file_of(name).origins[name] for name in rows[FILE].unique()}
-        number = pl.col(FILE).replace_strict(origins, default=None, return_dtype=pl.UInt32)
-        return rows.with_columns(origin=number, row=ROW).drop(FILE, ROW)
+        # The last chunk, with the witnesses of the others, speaks for the table as a whole.
+        own = (each for each in rejects.warnings if f"{EARLIER} row " not in each)
+        sources.notes.warnings = sources.note_warnings(own)
+        if isinstance(assembly.source, Events):
+            self._note_times(table, assembly.source, rejects, rows)
+        if since is None:  # Otherwise the counts stay those of the last whole reading.
+            self._note_counts(rejects, rows, erased)
 
-    def _note(
-        self, table: RawTable, rejects: Rejects, rows: pl.DataFrame, erased: pl.Series
-    ) -> None:
-        """Add what a chunk held to the records of its files."""
-        source = self.assembly.source
-        self.sources.notes.warnings = self._filed(rejects.warnings)
-        if isinstance(source, Events):
-            self._note_times(table, source, rejects, rows)
-        if self.since is not None:  # The counts stay those of the last whole reading.
-            return
-        by_file = rows.select(FILE, erased=erased).group_by(FILE).agg(pl.len(), pl.sum("erased"))
-        for origin, sound, gone in by_file.rows():
-            file = self._file_of(origin)
+        rows = rows.filter(~erased) if erased.any() else rows
+        if len(rows) and since is not None:
+            rows = rows.filter(pl.col("time").dt.epoch("us") >= since)
+        elif len(rows) and not self._is_one_chunk:
+            self.witnesses = self.witnesses.redrawn(table.raw, rows)
+        numbers = {origin: numbers[origin] for origin in rows[FILE].unique()}
+        origin = pl.col(FILE).replace_strict(numbers, default=None, return_dtype=pl.UInt32)
+        return rows.with_columns(origin=origin, row=ROW).drop(FILE, ROW)
+
+    def _note_counts(self, rejects: Rejects, rows: pl.DataFrame, erased: pl.Series) -> None:
+        counts = rows.select(FILE, erased=erased).group_by(FILE).agg(pl.len(), pl.sum("erased"))
+        for origin, sound, gone in counts.rows():
+            file = self.plan.sources.file_of(origin)
             file.rows, file.erased = file.rows + sound, file.erased + gone
-        for entry in rejects.entries:
-            own = entry.rows.filter(pl.col(FILE) != EARLIER)
-            self.listed.list_rows_of([replace(entry, rows=own)])
-            for at, (origin, count) in enumerate(
-                own.group_by(FILE, maintain_order=True).len().rows()
-            ):
-                fault = entry.fault and ("" if at else entry.fault)
-                found = Count(table=entry.table, reason=entry.reason, rows=count, fault=fault)
-                notes = self._file_of(origin).notes
-                notes.set_aside = summed([*notes.set_aside, found])
+        own = [replace(e, rows=e.rows.filter(pl.col(FILE) != EARLIER)) for e in rejects.entries]
+        self.listed.list_rows_of(own)
+        for entry in own:
+            self.plan.sources.note_set_aside(entry)
 
     def _note_times(
         self, table: RawTable, events: Events, rejects: Rejects, rows: pl.DataFrame
     ) -> None:
-        narrow = rows.select(FILE, "time", "kind").partition_by(FILE) if len(rows) else []
-        for own in narrow:
-            time = pl.col("time").dt.epoch("us")
-            weighted = time.filter(pl.col("kind").is_not_null())
-            ends = own.select(
-                first=weighted.min(), last=weighted.max(), last_of_any_kind=time.max()
-            )
-            unit = Precision.of(own["time"], table.zone).unit
-            file = self._file_of(own[FILE][0])
-            file.times = Times.joined(
-                [file.times, Times(**ends.row(0, named=True), precision=unit)]
-            )
+        sources = self.plan.sources
+        for own in rows.select(FILE, "time", "kind").partition_by(FILE) if len(rows) else ():
+            file = sources.file_of(own[FILE][0])
+            file.times = Times.joined([file.times, Times.of(own, table.zone)])
         for entry in (each for each in rejects.entries if each.reason == IN_THE_FUTURE):
             times = replace(table, raw=entry.rows).times_or_null(events.time).dt.epoch("us")
-            due = int(times.to_numpy().min()) - CLOCK_ERROR // timedelta(microseconds=1)
-            for file in map(self._file_of, entry.rows[FILE].unique()):
+            due = int(times.to_numpy().min()) - CLOCK_ERROR
+            for file in map(sources.file_of, entry.rows[FILE].unique()):
                 file.due = min(file.due or due, due)
-        if events.sql and len(self.sources.files) == 1 and events.time not in events.compute:
-            (file,) = self.sources.files.values()
-            marks = filter(None, [file.bookmark, Bookmark.of(table, events, self._now)])
+        if events.sql and len(sources.files) == 1:
+            (file,) = sources.files.values()
+            marks = filter(None, [file.bookmark, Bookmark.of(table, events)])
             file.bookmark = max(marks, key=lambda mark: mark.since, default=None)
 
-    def _filed(self, warnings: Iterable[str]) -> list[str]:
-        """Give each file the warnings that cite it, and return those about the whole table."""
-        general = []
-        for warning in dict.fromkeys(warnings):
-            cited = (name for name in self.sources.origins if f"{name} row " in warning)
-            if origin := next(cited, None):
-                notes = self._file_of(origin).notes
-                notes.warnings = [*notes.warnings, warning][-_WARNINGS_OF_A_FILE:]
-            elif f"{EARLIER} row " not in warning:
-                general.append(warning)
-        return general
-
-    def _file_of(self, origin: str) -> SourceFile:
-        """The record of a file, or of the archive that it is in."""
-        files = self.sources.files
-        names = (origin, *map(str, PurePosixPath(origin).parents))
-        known = next((name for name in names if name in files), origin)
-        return files.setdefault(known, SourceFile(version=None))  # It came during the reading.
+    def _note_the_table(self) -> None:
+        """Add what was found beside the chunks: in the folder, the spec and the joined tables."""
+        assembly, sources = self.plan.assembly, self.plan.sources
+        loader, notes = assembly.loader, sources.notes
+        if not sources.origins:
+            raise InputError(f"{without_credentials(assembly.source.path)} is empty.")
+        found = loader.rejects.notes()
+        notes.warnings = list(
+            dict.fromkeys([*sources.note_warnings(found.warnings), *notes.warnings])
+        )
+        notes.set_aside = found.set_aside if loader.join_tables else notes.set_aside
+        sources.joined |= {
+            name: at for (key, name), at in loader.joined.items() if key == assembly.key
+        }
 
 
 def _without_categories(batch: Batch) -> Batch:

@@ -1,13 +1,13 @@
 """Asking a database for its new rows, which it can tell only by their time."""
 
 import re
-from datetime import date, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Self
 
 import polars as pl
 from pydantic import BaseModel
 
-from twotower_core.data.clock import HOUR
+from twotower_core.data.clock import HOUR, to_micros
 from twotower_core.spec.tables import Events
 from twotower_features.ingest.raw_table import RawTable
 from twotower_features.ingest.sources.headers import find_column
@@ -22,10 +22,11 @@ class Bookmark(BaseModel, frozen=True):
     condition: str
 
     @classmethod
-    def of(cls, table: RawTable, events: Events, now: int) -> Self | None:
+    def of(cls, table: RawTable, events: Events) -> Self | None:
         """The last time in some rows that is well before their end, if SQL can compare with it."""
         at = find_column(table.header, events.time, table.path)
-        if at is None or events.date or events.time_format or not table.raw[events.time].count():
+        is_made = events.date or events.time_format or events.time in events.compute
+        if at is None or is_made or not table.raw[events.time].count():
             return None
         cells = table.raw[events.time]
         is_text = cells.dtype == pl.String
@@ -36,7 +37,7 @@ class Bookmark(BaseModel, frozen=True):
         rows = pl.DataFrame(
             {"cell": cells, "time": table.times_or_null(events.time).dt.epoch("us")}
         )
-        time = pl.col("time")
+        time, now = pl.col("time"), to_micros(datetime.now(UTC))
         found = rows.filter(time <= time.filter(time <= now).max() - _LOOK_BACK).top_k(1, by=time)
         if found.is_empty():
             return None

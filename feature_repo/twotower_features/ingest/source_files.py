@@ -4,13 +4,16 @@ import hashlib
 import json
 from collections.abc import Iterable
 from importlib.metadata import version
+from pathlib import PurePosixPath
 
+import polars as pl
 from pydantic import BaseModel
 
 from twotower_core.spec.tables import Source
 from twotower_features.ingest.new_rows import Bookmark
-from twotower_features.ingest.rejects import Count, Notes, summed
+from twotower_features.ingest.rejects import FILE, Count, Notes, SetAside, summed
 from twotower_features.ingest.sources.variables import expand
+from twotower_features.time_precision import Precision
 
 _WARNINGS_SHOWN = 30  # Of those that cite a file, which each of a thousand files may have.
 
@@ -22,6 +25,13 @@ class Times(BaseModel, frozen=True):
     last: int | None
     last_of_any_kind: int
     precision: int
+
+    @classmethod
+    def of(cls, events: pl.DataFrame, zone: str) -> "Times":
+        time = pl.col("time").dt.epoch("us")
+        weighted = time.filter(pl.col("kind").is_not_null())
+        ends = events.select(first=weighted.min(), last=weighted.max(), last_of_any_kind=time.max())
+        return cls(**ends.row(0, named=True), precision=Precision.of(events["time"], zone).unit)
 
     @classmethod
     def joined(cls, parts: Iterable["Times | None"]) -> "Times | None":
@@ -61,6 +71,10 @@ class SourceFiles(BaseModel):
         return {name: at for file in self.files.values() for name, at in file.origins.items()}
 
     @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files.values())
+
+    @property
     def times(self) -> Times | None:
         return Times.joined(file.times for file in self.files.values())
 
@@ -73,6 +87,37 @@ class SourceFiles(BaseModel):
     def warnings(self) -> list[str]:
         cited = [warning for file in self.files.values() for warning in file.notes.warnings]
         return [*cited[-_WARNINGS_SHOWN:], *self.notes.warnings]
+
+    def file_of(self, origin: str) -> SourceFile:
+        """The record of a file, or of the archive that it is in. One that just came gets one."""
+        names = (origin, *map(str, PurePosixPath(origin).parents))
+        known = next((name for name in names if name in self.files), origin)
+        return self.files.setdefault(known, SourceFile(version=None))
+
+    def number(self, origin: str) -> int:
+        """An origin's number. A new origin gets one that none has had."""
+        if origin not in (origins := self.file_of(origin).origins):
+            origins[origin], self.origins_given = self.origins_given, self.origins_given + 1
+        return origins[origin]
+
+    def note_set_aside(self, entry: SetAside) -> None:
+        """Count some rows against their files. The first file has the example of a fault."""
+        by_origin = entry.rows.group_by(FILE, maintain_order=True).len()
+        for at, (origin, rows) in enumerate(by_origin.rows()):
+            fault, notes = entry.fault and ("" if at else entry.fault), self.file_of(origin).notes
+            count = Count(table=entry.table, reason=entry.reason, rows=rows, fault=fault)
+            notes.set_aside = summed([*notes.set_aside, count])
+
+    def note_warnings(self, warnings: Iterable[str]) -> list[str]:
+        """Give each file the warnings that cite it, and return those about the whole table."""
+        general, origins = [], self.origins
+        for warning in dict.fromkeys(warnings):
+            if origin := next((name for name in origins if f"{name} row " in warning), None):
+                notes = self.file_of(origin).notes
+                notes.warnings = [*notes.warnings, warning][-_WARNINGS_SHOWN:]
+            else:
+                general.append(warning)
+        return general
 
 
 def recipe_of(source: Source, *settings: object) -> str:

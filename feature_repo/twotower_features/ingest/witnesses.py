@@ -4,6 +4,7 @@ Much is decided for a column as a whole, such as whether the day comes before th
 comma in a number means. A small file may not show it, and the witnesses of the earlier ones do.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -48,11 +49,11 @@ class Witnesses:
         chosen = pl.concat(rows, how="diagonal").bottom_k(_ROWS, by=_DRAW).drop(FILE, ROW)
         return type(self)(pl.DataFrame(map(_storable, chosen)))
 
-    def only_from(self, origins: list[str]) -> Self:
-        return self._where(pl.col(_FROM).is_in(origins))
+    def only_from(self, origins: Collection[str]) -> Self:
+        return self._where(pl.col(_FROM).is_in(list(origins)))
 
-    def without_users(self, users: list[str]) -> Self:
-        return self._where(~pl.col(_USER).is_in(users))
+    def without_users(self, users: Collection[str]) -> Self:
+        return self._where(~pl.col(_USER).is_in(list(users)))
 
     def _where(self, condition: pl.Expr) -> Self:
         return self if self.rows.is_empty() else type(self)(self.rows.filter(condition))

@@ -24,9 +24,9 @@ class Change:
     tally: Callable[[pl.DataFrame], Tally]
     erased: Sequence[str] = ()
     stale: pl.Expr | None = None  # The stored rows that go.
-    in_doubt: pl.Expr | None = None  # The stored rows whose state may be another now.
+    in_doubt: Sequence[pl.Expr] = ()  # The stored rows whose state may be another now.
     rules: Callable[[pl.DataFrame, Ints], pl.DataFrame] | None = None
-    file_order: dict[int, int] | None = None  # Where each origin comes in the order of names.
+    origins: Sequence[int] = ()  # In the order of their names.
 
 
 def merge(change: Change, shard: Shard, runs: Sequence[Run], is_cut: bool) -> tuple[Shard, Tally]:
@@ -34,55 +34,56 @@ def merge(change: Change, shard: Shard, runs: Sequence[Run], is_cut: bool) -> tu
 
     A shard that `is_cut` from a larger one still has that one's files.
     """
-    storage, erased = change.storage, pl.col("user").is_in(change.erased)
+    storage, now = change.storage, pl.lit(change.commits[-1], pl.Int64)
     new = [run.read(storage, shard.users) for run in runs]
     if not shard.base:
-        rows = _ruled(change, pl.concat(new)).with_columns(
-            commit=pl.lit(change.commits[-1], pl.Int64)
-        )
+        rows = _ruled(change, pl.concat(new)).with_columns(commit=now)
         return _finished(change, shard, rows["user"].clear(), rows, purge=False), change.tally(rows)
-
-    users = [rows["user"] for rows in new]
-    if doubts := [
-        each
-        for each in (change.stale, change.in_doubt, erased if change.erased else None)
-        if each is not None
-    ]:
-        users.append(shard.read(storage, shard.users, pl.any_horizontal(doubts), ["user"])["user"])
-    concerned = pl.concat([pl.Series("user", dtype=pl.String), *users]).unique()
+    concerned = _concerned(change, shard, new)
     if concerned.is_empty() and not is_cut:
         return shard, Tally()
-    stored = shard.read(storage, UserRange.of(concerned))
+
+    stored, erased = (
+        shard.read(storage, UserRange.of(concerned)),
+        pl.col("user").is_in(change.erased),
+    )
     old = stored.filter(~in_state(State.GONE))
     kept = old.filter(~erased if change.stale is None else ~erased & ~change.stale)
     rows = _ruled(change, pl.concat([kept, *new]))
 
-    now = pl.lit(change.commits[-1], pl.Int64)
-    before, after = _digests(old), _digests(rows)
-    same = before.join(after, on=["user", "digest"], how="semi")
+    same = _digests(old).join(_digests(rows), on=["user", "digest"], how="semi")
     commit = pl.col("user").replace_strict(same["user"], same["commit"], default=now)
     rows = rows.with_columns(commit=commit if len(same) else now)
     has_changed = ~pl.col("user").is_in(same["user"].implode())
     added = change.tally(rows.filter(has_changed)) - change.tally(old.filter(has_changed))
 
-    gone = stored.filter(~erased, ~pl.col("user").is_in(after["user"].implode()))
-    if len(gone):
-        marks = gone.unique("user").select(
-            "user", "draw", state=pl.lit(State.GONE.value, pl.UInt8), commit=now
-        )
+    if len(gone := stored.filter(~erased, ~pl.col("user").is_in(rows["user"].implode()))):
+        state = pl.lit(State.GONE.value, pl.UInt8)
+        marks = gone.unique("user").select("user", "draw", state=state, commit=now)
         rows = pl.concat([rows, marks], how="diagonal").sort("user", maintain_order=True)
-    purge = is_cut or bool(change.erased and stored.select(erased.any()).item())
+    purge = is_cut or stored.select(erased.any()).item()
     if not purge and rows.equals(stored):
         return shard, Tally()
     shard = shard.model_copy(update={"rows": shard.rows + len(rows) - len(stored)})
     return _finished(change, shard, concerned, rows, purge=purge), added
 
 
+def _concerned(change: Change, shard: Shard, new: Sequence[pl.DataFrame]) -> pl.Series:
+    """The users who have new rows, or stored ones that may change."""
+    users, tests = [rows["user"] for rows in new], [*change.in_doubt]
+    tests += [] if change.stale is None else [change.stale]
+    tests += [pl.col("user").is_in(change.erased)] if change.erased else []
+    if tests:
+        stored = shard.read(change.storage, shard.users, pl.any_horizontal(tests), ["user"])
+        users.append(stored["user"])
+    return pl.concat([pl.Series("user", dtype=pl.String), *users]).unique()
+
+
 def _ruled(change: Change, rows: pl.DataFrame) -> pl.DataFrame:
-    if rows.is_empty() or not (change.rules and change.file_order):
+    if rows.is_empty() or not change.rules:
         return rows
-    order = np.zeros(max(change.file_order) + 1, np.int64)
-    order[list(change.file_order)] = list(change.file_order.values())
+    order = np.zeros(max(change.origins) + 1, np.int64)
+    order[list(change.origins)] = np.arange(len(change.origins))
     return change.rules(rows.rechunk(), order[rows["origin"].to_numpy()])
 
 

@@ -157,7 +157,7 @@ def _review(
     stored = [
         count for count in counts if count.table == key and count.reason in REASONS[key].values()
     ]
-    sound = sum(file.rows for file in table.sources.files.values()) - tally.rows(State.NO_WEIGHT)
+    sound = table.sources.rows - tally.rows(State.NO_WEIGHT)
     faulty = sum(count.rows for count in stored if count.fault)
     usable = sound - sum(count.rows for count in stored)
     faults = settle(key, section, counts, max(sound - faulty, 0) if usable else 0)

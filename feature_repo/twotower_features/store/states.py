@@ -8,6 +8,7 @@ import polars as pl
 
 from twotower_core.arrays import Ints
 from twotower_core.spec.signature import Signature
+from twotower_features.ingest.tables.items_and_users import ItemTable
 from twotower_features.ingest.values.codes import Coded, stable_hash
 from twotower_features.ingest.values.ordering import stable_order
 from twotower_features.journal.entries import matches
@@ -50,8 +51,7 @@ def drawn(share: float) -> pl.Expr:
 @dataclass(frozen=True)
 class EventRules:
     signature: Signature
-    listed: pl.Series | None  # The catalogue's ids, if there is one.
-    left_out: pl.Series
+    catalogue: ItemTable | None
     retractions: pl.DataFrame
     precision: Precision
 
@@ -69,10 +69,12 @@ class EventRules:
         rows, keys = rows[order], [key[order] for key in keys]
 
         of_item = np.full(len(item.values), State.USED, np.uint8)
-        if self.listed is not None:
+        if self.catalogue:
             of_item[:] = State.DELISTED
-            of_item[item.values.is_in(self.left_out.implode()).to_numpy()] = State.LEFT_OUT
-            of_item[item.values.is_in(self.listed.implode()).to_numpy()] = State.USED
+            of_item[item.values.is_in(self.catalogue.left_out.implode()).to_numpy()] = (
+                State.LEFT_OUT
+            )
+            of_item[item.values.is_in(self.catalogue.items["id"].implode()).to_numpy()] = State.USED
         state = of_item[keys[2]]
         retracted = matches(self.retractions, rows, self.signature, self.precision)["row"]
         state[retracted.to_numpy()] = State.RETRACTED

@@ -1,26 +1,28 @@
 """Staging a commit: from the stored tables and the user's files to the tables that follow."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
 from twotower_core.data.clock import SECOND, to_datetime
-from twotower_core.data.dataset import EVENTS, conform
+from twotower_core.data.dataset import EVENTS, columns_of, conform
 from twotower_core.errors import InputError
 from twotower_core.redaction import without_credentials
 from twotower_core.runtime.executor import Executor, in_process
 from twotower_core.runtime.storage import Storage
 from twotower_core.spec import Spec
 from twotower_core.spec.tables import Items, Users
-from twotower_features.ingest.chunks import ChunkReader
+from twotower_features.ingest.assembly import Assembly
+from twotower_features.ingest.chunks import ChunkReader, Cleaner
 from twotower_features.ingest.loader import Loader
 from twotower_features.ingest.personal import personal_columns
+from twotower_features.ingest.reading_plan import ReadingPlan
 from twotower_features.ingest.rejects import IdTest, Rejects, settle
 from twotower_features.ingest.sections import sections
 from twotower_features.ingest.tables.events import category_columns, clean_events, event_assembly
@@ -37,6 +39,12 @@ from twotower_features.store.states import STORED, EventRules, State, in_state, 
 from twotower_features.store.table import StoredTable, spilled
 from twotower_features.store.tally import Tally
 from twotower_features.time_precision import Precision
+
+
+class NewRows(NamedTuple):
+    plan: ReadingPlan
+    spills: list[Spill]
+    witnesses: Witnesses  # Of all the table's files.
 
 
 @dataclass
@@ -56,6 +64,7 @@ class Update:
     listed: Rejects = field(default_factory=Rejects)  # Those of the rows read that were set aside.
     unread: dict[str, list[str] | None] = field(default_factory=dict)  # By table: origins, or all.
     _loaders: list[Loader] = field(default_factory=list)
+    _missed_erasures: bool = False  # Some were made elsewhere, or were interrupted.
 
     def staged(self) -> StoredTables:
         try:
@@ -69,20 +78,22 @@ class Update:
         )
 
     def _staged(self) -> StoredTables:
-        spec, known = self.spec, self.known
-        had = bool(known.catalogue), bool(known.users)
+        spec, had = self.spec, (bool(self.known.catalogue), bool(self.known.users))
         if had != tuple(name in sections(spec) for name in ("items", "users")):
-            known = self.known = StoredTables()  # A table has come or gone: all is read again.
-        erasures = self.journal.erasures() if self.journal else 0
+            self.known = StoredTables()  # A table has come or gone, so all are read again.
+        known, erasures = self.known, self.journal.erasures() if self.journal else 0
+        self._missed_erasures = erasures != known.erasures
         catalogue = self._catalogue(spec.items) if spec.items and spec.items.path else None
-        missed = erasures != known.erasures
-        users = self._users(spec.users, missed) if spec.users and spec.users.path else None
-        events, retractions = self._events(catalogue, missed)
-        is_same = events.shards == known.events.shards and (
-            (users and users.shards) == (known.users and known.users.shards)
+        users = self._users(spec.users) if spec.users and spec.users.path else None
+        events, retractions = self._events(catalogue)
+        before, after = (
+            [each and each.shards for each in tables]
+            for tables in ((known.events, known.users), (events, users))
         )
+        commits = known.commits if before == after else self._commits
         return StoredTables(
-            commits=known.commits if is_same else self._commits,
+            # An erased user leaves no mark, so nothing can build on the earlier commits.
+            commits=(self.commit,) if self._missed_erasures else commits,
             events=events,
             users=users,
             catalogue=catalogue,
@@ -96,101 +107,97 @@ class Update:
         self.unread["items"] = None if catalogue is known else []
         return catalogue
 
-    def _users(self, users: Users, missed_erasures: bool) -> StoredTable:
-        known = self.known.users or StoredTable()
-        assembly = user_assembly(self._loader(), users)
-        reader = ChunkReader(assembly, partial(clean_users, users), self.is_erased, self.listed)
-        spills = self._read(reader, known, {"user": pl.String()}, users.feature_columns)
-        change = Change(self.storage, self._commits, Tally.of_profiles, rules=profile_rules)
-        return self._changed(known, reader, spills, change, missed_erasures)
-
-    def _events(
-        self, catalogue: StoredCatalogue | None, missed_erasures: bool
-    ) -> tuple[StoredTable, str]:
-        """The events, and a digest of the retractions that they follow."""
-        spec, known = self.spec, self.known.events
-        listing = catalogue.read(self.storage) if catalogue else None
-        clean = partial(clean_events, spec.events, listing, self.cutoff)
-        assembly, categories = (
-            event_assembly(self._loader(), spec.events),
-            category_columns(spec.events),
+    def _users(self, users: Users) -> StoredTable:
+        known, schema = (
+            self.known.users or StoredTable(),
+            columns_of({"user": pl.String()}, users.feature_columns),
         )
-        reader = ChunkReader(assembly, clean, self.is_erased, self.listed, categories)
-        spills = self._read(reader, known, EVENTS, spec.events.feature_columns)
+        found = self._read(
+            known, user_assembly(self._loader(), users), partial(clean_users, users), schema
+        )
+        change = Change(self.storage, self._commits, Tally.of_profiles, rules=profile_rules)
+        return self._changed(known, found, change)
 
-        times = reader.sources.times
+    def _events(self, catalogue: StoredCatalogue | None) -> tuple[StoredTable, str]:
+        """The events, and a digest of the retractions that they follow."""
+        spec, events, known = self.spec, self.spec.events, self.known
+        listing = catalogue.read(self.storage) if catalogue else None
+        found = self._read(
+            known.events,
+            event_assembly(self._loader(), events),
+            partial(clean_events, events, listing, self.cutoff),
+            columns_of(EVENTS, events.feature_columns),
+            category_columns(events),
+        )
+        times = found.plan.sources.times
         precision = Precision(times.precision if times else SECOND, spec.timezone)
         retractions = self.journal.retractions() if self.journal else entry_table([])
         members = [precision.unit, *retractions["member"].sort()]
         digest = hashlib.sha256(repr(members).encode()).hexdigest() if len(retractions) else ""
         doubts = []
-        if digest != self.known.retractions:
-            doubts += [pl.col("user").is_in(retractions["user"].implode())]
-            doubts += [in_state(State.RETRACTED)]
-        if listing and self.known.catalogue and catalogue != self.known.catalogue:
-            doubts += _relisted(self.known.catalogue.read(self.storage), listing)
-        ids, left_out = (listing.items["id"], listing.left_out) if listing else (None, pl.Series())
+        if digest != known.retractions:
+            doubts += [
+                pl.col("user").is_in(retractions["user"].implode()),
+                in_state(State.RETRACTED),
+            ]
+        if listing and known.catalogue and catalogue != known.catalogue:
+            doubts += _relisted(known.catalogue.read(self.storage), listing)
         change = Change(
             self.storage,
             self._commits,
             partial(Tally.of_events, by_item=not listing),
-            in_doubt=pl.any_horizontal(doubts) if doubts else None,
-            rules=EventRules(spec.signature, ids, left_out, retractions, precision),
+            in_doubt=tuple(doubts),
+            rules=EventRules(spec.signature, listing, retractions, precision),
         )
-        return self._changed(known, reader, spills, change, missed_erasures), digest
+        return self._changed(known.events, found, change), digest
 
     def _read(
         self,
-        reader: ChunkReader,
         known: StoredTable,
+        assembly: Assembly,
+        clean: Cleaner,
         schema: Mapping[str, pl.DataType],
-        features: Mapping[str, Any],
-    ) -> list[Spill]:
+        categories: Collection[str] = (),
+    ) -> NewRows:
         """What is new of a table, or an `InputError` if too little of all its rows is sound."""
-        key, source = reader.assembly.key, reader.assembly.source
-        reader.start(
-            known.sources, Witnesses(load(self.storage, known.witnesses)), quick=self.quick
+        key, plan = (
+            assembly.key,
+            ReadingPlan.of(assembly, known.sources, categories, quick=self.quick),
         )
-        self.unread[key] = None if reader.sources is known.sources else reader.unread
+        self.unread[key] = None if plan.batches is None else list(plan.unread)
+        witnesses = Witnesses(load(self.storage, known.witnesses)).only_from(plan.unread)
+        reader = ChunkReader(plan, witnesses, clean, self.is_erased, self.listed)
         # The first is empty. It gives the table its columns even if every user is erased.
-        found = chain([pl.DataFrame()], reader.chunks())
-        chunks = (conform(rows, {**schema, **STORED}, features) for rows in found)
-        spills = spilled(chunks, self.storage, self.commit)
-        sound = sum(file.rows for file in reader.sources.files.values())
-        if self.cutoff and key == "events" and not (sound or reader.sources.set_aside):
-            raise InputError(
-                f"{without_credentials(source.path)} has no events before {self.cutoff}."
-            )
-        settle(key, source, reader.sources.set_aside, sound)
-        return spills
+        chunks = chain([pl.DataFrame()], reader.chunks())
+        spills = spilled(
+            (conform(rows, {**schema, **STORED}, {}) for rows in chunks), self.storage, self.commit
+        )
+        sound, set_aside = plan.sources.rows, plan.sources.set_aside
+        if self.cutoff and key == "events" and not (sound or set_aside):
+            path = without_credentials(assembly.source.path)
+            raise InputError(f"{path} has no events before {self.cutoff}.")
+        settle(key, assembly.source, set_aside, sound)
+        return NewRows(plan, spills, reader.witnesses)
 
-    def _changed(
-        self,
-        known: StoredTable,
-        reader: ChunkReader,
-        spills: list[Spill],
-        change: Change,
-        missed_erasures: bool,
-    ) -> StoredTable:
-        sources, erased = reader.sources, []
-        if missed_erasures and known.tally:
+    def _changed(self, known: StoredTable, found: NewRows, change: Change) -> StoredTable:
+        plan, erased = found.plan, []
+        if self._missed_erasures and known.tally:
             erased = _erased_among(known, self.storage, self.is_erased)
-        stale = pl.col("origin").is_in(reader.stale) if reader.stale else None
-        if stale is not None and reader.since is not None:
-            stale &= pl.col("time") >= to_datetime(reader.since)
-        origins = sources.origins
-        order = {origins[name]: at for at, name in enumerate(sorted(origins))}
-        change = replace(change, erased=erased, stale=stale, file_order=order)
-        if sources is known.sources and not erased and change.in_doubt is None:
+        if plan.batches is None and not (erased or change.in_doubt):
             return known
+        stale = pl.col("origin").is_in(list(plan.stale)) if plan.stale else None
+        if stale is not None and plan.since is not None:
+            stale &= pl.col("time") >= to_datetime(plan.since)
+        order = [number for _, number in sorted(plan.sources.origins.items())]
+        change = replace(change, erased=erased, stale=stale, origins=order)
 
         files = known.sources.files.values()
-        kept = sum(file.rows for file in files if {*file.origins} <= {*reader.unread})
-        staying = kept / max(sum(file.rows for file in files), 1)
-        table = known.changed(change, spills, self.executor, staying)
-        witnesses = reader.witnesses.without_users(erased).rows
-        name = save(self.storage, self.commit, witnesses) if len(witnesses) else None
-        return table.model_copy(update={"sources": sources, "witnesses": name})
+        kept = sum(file.rows for file in files if all(each in plan.unread for each in file.origins))
+        table = known.changed(
+            change, found.spills, self.executor, kept / max(known.sources.rows, 1)
+        )
+        table = _witnessed(table, found.witnesses, change)
+        return table.model_copy(update={"sources": plan.sources})
 
     @property
     def _commits(self) -> tuple[int, ...]:
@@ -211,9 +218,8 @@ def without_users(
     commits = (*tables.commits, commit)[-COMMITS_KEPT:]
 
     def purged(table: StoredTable, change: Change) -> StoredTable:
-        witnesses = Witnesses(load(storage, table.witnesses)).without_users(list(users)).rows
-        name = save(storage, commit, witnesses) if len(witnesses) else None
-        return table.changed(change, [], in_process).model_copy(update={"witnesses": name})
+        witnesses = Witnesses(load(storage, table.witnesses))
+        return _witnessed(table.changed(change, [], in_process), witnesses, change)
 
     count = partial(Tally.of_events, by_item=not tables.catalogue)
     events = purged(tables.events, Change(storage, commits, count, users))
@@ -221,6 +227,12 @@ def without_users(
         tables.users, Change(storage, commits, Tally.of_profiles, users)
     )
     return tables.model_copy(update={"commits": commits, "events": events, "users": profiles})
+
+
+def _witnessed(table: StoredTable, witnesses: Witnesses, change: Change) -> StoredTable:
+    rows = witnesses.without_users(change.erased).rows
+    name = save(change.storage, change.commits[-1], rows) if len(rows) else None
+    return table.model_copy(update={"witnesses": name})
 
 
 def _erased_among(table: StoredTable, storage: Storage, is_erased: IdTest) -> list[str]:

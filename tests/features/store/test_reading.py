@@ -16,7 +16,7 @@ from twotower_core.errors import InputError
 from twotower_core.runtime.executor import in_process
 from twotower_core.settings import Settings
 from twotower_features.export import set_aside_file
-from twotower_features.ingest import chunks
+from twotower_features.ingest import reading_plan
 from twotower_features.ingest.sources import databases, formats
 from twotower_features.materialization import plans
 from twotower_features.materialization.erasure import erase_user
@@ -127,6 +127,7 @@ def test_an_erasure_that_was_interrupted_is_finished_by_the_next_run(exports):
     exports.journal.erase("user01")
     export, _ = exports.run()
     assert (export.summary.users, export.rows["users"]) == (39, 0)
+    assert "user01" not in exports.features()["offline user_history"]
 
 
 def test_rows_set_aside_stay_counted_and_listed_until_their_file_is_mended(exports):
@@ -219,7 +220,7 @@ def test_a_row_from_the_future_is_read_again_when_its_time_nears(exports, opened
     exports.write("log/1.csv", "user,item,time\n" + "ann,a,2024-03-04\n" * 3 + f"bob,a,{soon:%F}\n")
     exports.read(), exports.read()
     assert len(opened) == 1
-    with mock.patch.object(chunks, "datetime", now=lambda _: soon):
+    with mock.patch.object(reading_plan, "datetime", now=lambda _: soon):
         exports.read()
     assert len(opened) == 2
 

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import polars as pl
 
+from twotower_core.data.clock import DAY
 from twotower_core.errors import InputError
 from twotower_core.spec.signature import Kinds
 from twotower_core.spec.tables import Events
@@ -31,7 +32,7 @@ from twotower_features.ingest.values.codes import Coded
 from twotower_features.ingest.values.ordering import stable_order
 
 _EARLIEST = datetime(1980, 1, 1, tzinfo=UTC)  # Earlier times are what systems write for "unknown".
-CLOCK_ERROR = timedelta(days=1)
+CLOCK_ERROR = DAY
 IN_THE_FUTURE = "with a time in the future"
 _VARIED = ("user", "item", "time", "date", "location", "session", "value", "group")
 
@@ -141,7 +142,7 @@ def _with_times(table: RawTable, column: str, cutoff: datetime | None) -> RawTab
     advice = "Events need dates, or seconds or milliseconds since 1970."
     early = table.clean["time"] < _EARLIEST
     table = table.reject(early, f"with a time before {_EARLIEST.year}", column, advice=advice)
-    late = table.clean["time"] > datetime.now(UTC) + CLOCK_ERROR
+    late = table.clean["time"] > datetime.now(UTC) + timedelta(microseconds=CLOCK_ERROR)
     table = table.reject(late, IN_THE_FUTURE, column)
     if cutoff and len(table):
         is_before = table.clean["time"] < cutoff.astimezone(UTC)
