@@ -62,7 +62,7 @@ class _CleanUpdate(Update):
         file = SourceFile(version=None, origins={"frame": 0}, rows=len(rows))
         if "time" in schema and len(rows):
             file.times = Times.of(rows, self.spec.timezone)
-        plan = ReadingPlan(assembly, SourceFiles(files={"frame": file}), iter(()), [], [0])
+        plan = ReadingPlan(assembly, SourceFiles(files={"frame": file}), iter(()), [], {"frame": 0})
         rows = rows.filter(~self.is_erased(rows["user"]))
         rows = conform(rows.with_columns(origin=0, row=pl.int_range(pl.len())), schema | STORED, {})
         return NewRows(plan, spilled([rows], self.storage, self.commit), Witnesses())

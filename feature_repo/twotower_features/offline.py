@@ -8,10 +8,12 @@ without the others of its snapshot, so an interrupted write leaves nothing to re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import polars as pl
+import pyarrow.parquet as pq
 
 from twotower_core.data.clock import to_datetime, to_micros
 from twotower_core.data.dataset import TIME
@@ -52,16 +54,14 @@ class OfflineTable:
 
         Files that are added meanwhile are not read.
         """
-        key, rows = (
-            self.view.key,
-            _scan(self._files(), schema=self._identity, extra_columns="ignore"),
-        )
-        return (
-            self._newest(rows.filter(pl.col(EVENT_TIME) <= time, ids.holds(key)))
-            .select(key, DIGEST)
-            .drop_nulls()
-            for ids in among
-        )
+        key, files = self.view.key, self._files()
+
+        def of(ids: UserRange) -> pl.DataFrame:
+            rows = _scan(self._holding(files, ids), schema=self._identity, extra_columns="ignore")
+            newest = self._newest(rows.filter(pl.col(EVENT_TIME) <= time, ids.holds(key)))
+            return newest.select(key, DIGEST).drop_nulls()
+
+        return map(of, among)
 
     def latest(self, ids: UserRange) -> pl.LazyFrame:
         """The last row of some entities."""
@@ -90,7 +90,8 @@ class OfflineTable:
 
         `until` stands in for that snapshot if it changed no row of this view.
         """
-        key, rows = self.view.key, _scan(self._files())
+        key, files = self.view.key, self._files()
+        rows = _scan([file for file in files if self._extent(file)[1] > after] or files[:1])
         later = rows.filter(pl.col(EVENT_TIME) > after).select(pl.col(EVENT_TIME).min())
         time = later.collect().item() or until
         if time <= after:
@@ -166,9 +167,19 @@ class OfflineTable:
             elif found.any():
                 self._save(_scan([file]).filter(~unwanted), file)
 
+    def _extent(self, file: Path) -> tuple[UserRange, datetime]:
+        return _extent(file, self.view.key, file.stat().st_ctime_ns)
+
+    def _holding(self, files: list[Path], ids: UserRange) -> list[Path]:
+        """Those of some files that may have rows of a range. There is at least one."""
+        if ids.is_everyone:
+            return files
+        return [file for file in files if self._extent(file)[0].overlaps(ids)] or files[:1]
+
     def _last_rows(self, files: list[Path], ids: UserRange) -> pl.LazyFrame:
         """A fold that was interrupted has left some of them twice."""
-        key, rows = self.view.key, _scan(files).filter(ids.holds(self.view.key))
+        key = self.view.key
+        rows = _scan(self._holding(files, ids)).filter(ids.holds(key))
         last = rows.join(self._newest(rows).lazy(), on=[key, EVENT_TIME, CREATED_TIME], how="semi")
         return last.unique(key).sort(key)
 
@@ -186,6 +197,21 @@ class OfflineTable:
     def _save(self, rows: pl.LazyFrame, file: Path) -> None:
         with atomic(file) as draft:
             rows.sink_parquet(draft, compression="lz4", sync_on_close="data")
+
+
+@lru_cache(maxsize=100_000)
+def _extent(file: Path, key: str, version: int) -> tuple[UserRange, datetime]:
+    """The range of a file's keys and its last event time, or more if its statistics do not tell."""
+    metadata = pq.read_metadata(file)
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    columns = [each.column(at) for each in groups for at in range(each.num_columns)]
+    keys, times = (
+        [c.statistics for c in columns if c.path_in_schema == name] for name in (key, EVENT_TIME)
+    )
+    if not (keys and times and all(each and each.has_min_max for each in (*keys, *times))):
+        return EVERYONE, datetime.max.replace(tzinfo=UTC)
+    low, high = min(each.min for each in keys), max(each.max for each in keys)
+    return UserRange(low, f"{high}\0"), max(each.max for each in times)
 
 
 def _created(file: Path) -> int:

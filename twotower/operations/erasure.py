@@ -17,8 +17,9 @@ def erase(spec: Spec, settings: Settings, user_id: str) -> None:
     if (user := normalize_label(user_id)) is None:
         raise InputError("Give the id of the user to erase.")
     with lock(run_lock(spec, settings)):  # Not under a run's feet: its copy of the tables goes.
+        remove(set_aside_file(spec, settings))  # First, since runs carry its rows forward.
         erase_user(spec, settings, user)
         served_log.erase_user(spec, settings, user)
-        remove(set_aside_file(spec, settings))
+        remove(set_aside_file(spec, settings))  # A run in Airflow may have written it meanwhile.
         for copy_of_tables in runs_folder(spec, settings).glob(f"*/{WORK}"):
             remove(copy_of_tables)

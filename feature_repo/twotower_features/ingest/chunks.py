@@ -27,6 +27,10 @@ Cleaner = Callable[
 ]  # It gives the sound rows: `user`, `FILE`, `ROW`, more.
 
 
+class MisreadError(Exception):
+    """A chunk shows that earlier rows meant something else. The witnesses now show it too."""
+
+
 @dataclass
 class ChunkReader:
     """Carries out a plan. As it goes, it fills in the plan's `sources` and redraws `witnesses`."""
@@ -36,6 +40,7 @@ class ChunkReader:
     clean: Cleaner
     is_erased: IdTest
     listed: Rejects  # It is given the rows that are set aside.
+    may_start_over: bool = True  # By a `MisreadError`.
 
     def chunks(self) -> Iterator[pl.DataFrame]:
         """The sound rows of users who are not erased, with their `origin` and `row`."""
@@ -44,10 +49,12 @@ class ChunkReader:
         with TemporaryFile() as postponed:
             count = 0
             for batches, is_only in self._gathered(self.plan.batches):
+                if is_only and not self.plan.unread:  # It is the whole table.
+                    self.witnesses = Witnesses()
                 try:
                     yield self._read(batches, is_last_try=is_only)
                 except InputError as error:  # Later rows may settle what these leave open.
-                    if is_only or isinstance(error, MissingColumnError):
+                    if is_only or self._is_final(error, batches):
                         raise
                     pickle.dump(list(map(_without_categories, batches)), postponed)
                     count += 1
@@ -59,6 +66,11 @@ class ChunkReader:
     @property
     def _is_one_chunk(self) -> bool:
         return self.plan.assembly.spans_rows or self.plan.sources.has_continuations
+
+    def _is_final(self, error: InputError, batches: list[Batch]) -> bool:
+        """Whether a column is missing, and no later row can have it, as one of JSON may."""
+        may_come = any(each.is_sparse for each in batches) and not self.plan.assembly.source.sql
+        return isinstance(error, MissingColumnError) and not may_come
 
     def _gathered(self, batches: Iterable[Batch]) -> Iterator[tuple[list[Batch], bool]]:
         """The batches of each chunk, and whether it is the only one."""
@@ -90,22 +102,30 @@ class ChunkReader:
         except InputError:
             self.listed.list_rows_of(rejects.entries if is_last_try else [])
             raise
-        rows = rows.filter(pl.col(FILE) != EARLIER) if len(self.witnesses.rows) else rows
-        numbers = {batch.origin: sources.number(batch.origin) for batch in batches}
-        erased = self.is_erased(rows["user"])
+        erased, is_misread = self.is_erased(rows["user"]), not self.witnesses.agree_with(rows)
+        is_new = rows[FILE].cast(pl.String) != EARLIER if len(self.witnesses.rows) else None
+        if len(rows) and not self._is_one_chunk and (since is None or is_misread):
+            self.witnesses = self.witnesses.redrawn(table.raw, rows.filter(~erased))
+        if is_misread and self.may_start_over:
+            raise MisreadError
+        if is_new is not None:
+            rows, erased = rows.filter(is_new), erased.filter(is_new)
+
+        numbers = {batch.origin: self.plan.number(batch.origin) for batch in batches}
         # The last chunk, with the witnesses of the others, speaks for the table as a whole.
         own = (each for each in rejects.warnings if f"{EARLIER} row " not in each)
         sources.notes.warnings = sources.note_warnings(own)
         if isinstance(assembly.source, Events):
             self._note_times(table, assembly.source, rejects, rows)
-        if since is None:  # Otherwise the counts stay those of the last whole reading.
+        if since is None:
             self._note_counts(rejects, rows, erased)
+        else:  # Some were counted before, so the counts stay those of the last whole reading.
+            faults = (each for each in rejects.notes().set_aside if each.fault)
+            sources.notes.warnings += [f"Set aside from the newest events: {it}" for it in faults]
 
         rows = rows.filter(~erased) if erased.any() else rows
         if len(rows) and since is not None:
             rows = rows.filter(pl.col("time").dt.epoch("us") >= since)
-        elif len(rows) and not self._is_one_chunk:
-            self.witnesses = self.witnesses.redrawn(table.raw, rows)
         numbers = {origin: numbers[origin] for origin in rows[FILE].unique()}
         origin = pl.col(FILE).replace_strict(numbers, default=None, return_dtype=pl.UInt32)
         return rows.with_columns(origin=origin, row=ROW).drop(FILE, ROW)

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from twotower_core.data.clock import HOUR, to_micros
 from twotower_core.spec.tables import Events
 from twotower_features.ingest.raw_table import RawTable
-from twotower_features.ingest.sources.headers import find_column
+from twotower_features.ingest.sources.headers import find_column, squashed
 
 _LOOK_BACK = HOUR  # A row may be committed a while after its time.
 
@@ -25,7 +25,11 @@ class Bookmark(BaseModel, frozen=True):
     def of(cls, table: RawTable, events: Events) -> Self | None:
         """The last time in some rows that is well before their end, if SQL can compare with it."""
         at = find_column(table.header, events.time, table.path)
-        is_made = events.date or events.time_format or events.time in events.compute
+        is_made = (
+            events.date
+            or events.time_format
+            or squashed(events.time) in map(squashed, events.compute)
+        )
         if at is None or is_made or not table.raw[events.time].count():
             return None
         cells = table.raw[events.time]

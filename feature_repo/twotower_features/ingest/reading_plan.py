@@ -1,6 +1,6 @@
 """Deciding what to read of a table, given what was read before."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -22,7 +22,7 @@ class ReadingPlan:
     sources: SourceFiles  # The files that there are now. Reading fills in those that are new.
     batches: Iterator[Batch] | None  # None if nothing has changed.
     unread: Collection[str]  # The origins that are not read again, or only in part.
-    stale: Collection[int]  # The origins whose stored rows give way to those that are read.
+    stale: Mapping[str, int]  # The origins whose stored rows give way to those that are read.
     since: int | None = None  # If set, only their rows from this time on do.
 
     @classmethod
@@ -40,7 +40,7 @@ class ReadingPlan:
             _unchanged(known, versions) if is_alike and all(all(j.values()) for j in joined) else {}
         )
         if kept and kept.keys() == known.files.keys() == versions.keys():
-            return cls(assembly, known, None, known.origins, ())
+            return cls(assembly, known, None, known.origins, {})
 
         if assembly.spans_rows or known.has_continuations:
             kept = {}
@@ -53,9 +53,17 @@ class ReadingPlan:
         if kept:
             sources.notes, sources.joined = known.notes.model_copy(), dict(known.joined)
         unread = {origin for file in kept.values() for origin in file.origins}
-        stale = [number for origin, number in known.origins.items() if origin not in unread]
+        stale = {origin: number for origin, number in known.origins.items() if origin not in unread}
         batches = replace(reader, skipped=kept).read(key, source, assembly.to_read)
         return cls(assembly, sources, batches, unread, stale)
+
+    def number(self, origin: str) -> int:
+        """Note an origin among the sources, with the number that it had or one that none has."""
+        sources = self.sources
+        if origin not in (origins := sources.file_of(origin).origins):
+            origins[origin] = self.stale.get(origin, sources.origins_given)
+            sources.origins_given += 1
+        return origins[origin]
 
     @classmethod
     def _of_new_rows(
@@ -73,7 +81,7 @@ class ReadingPlan:
         batches, since = reader.read(assembly.key, narrowed, assembly.to_read), file.bookmark.since
         started = chain(list(islice(batches, 1)), batches)
         file.times = file.times.model_copy(update={"last": since, "last_of_any_kind": since})
-        return cls(assembly, sources, started, known.origins, known.origins.values(), since)
+        return cls(assembly, sources, started, known.origins, known.origins, since)
 
 
 def _unchanged(known: SourceFiles, versions: dict[str, str | None]) -> dict[str, SourceFile]:

@@ -94,12 +94,6 @@ class SourceFiles(BaseModel):
         known = next((name for name in names if name in self.files), origin)
         return self.files.setdefault(known, SourceFile(version=None))
 
-    def number(self, origin: str) -> int:
-        """An origin's number. A new origin gets one that none has had."""
-        if origin not in (origins := self.file_of(origin).origins):
-            origins[origin], self.origins_given = self.origins_given, self.origins_given + 1
-        return origins[origin]
-
     def note_set_aside(self, entry: SetAside) -> None:
         """Count some rows against their files. The first file has the example of a fault."""
         by_origin = entry.rows.group_by(FILE, maintain_order=True).len()

@@ -51,7 +51,12 @@ def merge(change: Change, shard: Shard, runs: Sequence[Run], is_cut: bool) -> tu
     kept = old.filter(~erased if change.stale is None else ~erased & ~change.stale)
     rows = _ruled(change, pl.concat([kept, *new]))
 
-    same = _digests(old).join(_digests(rows), on=["user", "digest"], how="semi")
+    pairs = _digests(old).join(_digests(rows), on=["user", "content"])
+    # Those whose rows were only read again are left where they are.
+    moved = ~pl.col("user").is_in(
+        pairs.filter(pl.col("places") == pl.col("places_right"))["user"].implode()
+    )
+    stored, old, rows, same = (each.filter(moved) for each in (stored, old, rows, pairs))
     commit = pl.col("user").replace_strict(same["user"], same["commit"], default=now)
     rows = rows.with_columns(commit=commit if len(same) else now)
     has_changed = ~pl.col("user").is_in(same["user"].implode())
@@ -62,10 +67,10 @@ def merge(change: Change, shard: Shard, runs: Sequence[Run], is_cut: bool) -> tu
         marks = gone.unique("user").select("user", "draw", state=state, commit=now)
         rows = pl.concat([rows, marks], how="diagonal").sort("user", maintain_order=True)
     purge = is_cut or stored.select(erased.any()).item()
-    if not purge and rows.equals(stored):
+    if not purge and stored.is_empty() and rows.is_empty():
         return shard, Tally()
     shard = shard.model_copy(update={"rows": shard.rows + len(rows) - len(stored)})
-    return _finished(change, shard, concerned, rows, purge=purge), added
+    return _finished(change, shard, stored["user"].unique(), rows, purge=purge), added
 
 
 def _concerned(change: Change, shard: Shard, new: Sequence[pl.DataFrame]) -> pl.Series:
@@ -88,10 +93,12 @@ def _ruled(change: Change, rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _digests(rows: pl.DataFrame) -> pl.DataFrame:
-    """Each user's `commit`, and a `digest` of their rows that ignores where those came from."""
-    content = rows.drop("origin", "row", "commit").hash_rows()
-    narrow = rows.select("user", "commit", digest=content)
-    return narrow.group_by("user").agg(pl.first("commit"), pl.sum("digest"))
+    """Each user's `commit`, and digests of their rows' `content` and of the `places` of that."""
+    content, places = rows.drop("origin", "row", "commit").hash_rows(), rows.select("origin", "row")
+    narrow = rows.select(
+        "user", "commit", content=content, places=places.with_columns(content).hash_rows()
+    )
+    return narrow.group_by("user").agg(pl.first("commit"), pl.sum("content", "places"))
 
 
 def _finished(

@@ -157,10 +157,11 @@ def _review(
     stored = [
         count for count in counts if count.table == key and count.reason in REASONS[key].values()
     ]
-    sound = table.sources.rows - tally.rows(State.NO_WEIGHT)
-    faulty = sum(count.rows for count in stored if count.fault)
-    usable = sound - sum(count.rows for count in stored)
-    faults = settle(key, section, counts, max(sound - faulty, 0) if usable else 0)
+    erased = sum(file.erased for file in table.sources.files.values())
+    usable = tally.rows(State.USED, State.RETRACTED) + erased
+    sound = usable + sum(count.rows for count in stored if not count.fault)
+    # A table whose users have all been erased is no fault.
+    faults = settle(key, section, counts, max(sound, 1) if usable or not stored else 0)
     return Notes(set_aside=counts, warnings=[*found.warnings, *table.sources.warnings, *faults])
 
 

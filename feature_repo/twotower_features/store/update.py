@@ -19,7 +19,7 @@ from twotower_core.runtime.storage import Storage
 from twotower_core.spec import Spec
 from twotower_core.spec.tables import Items, Users
 from twotower_features.ingest.assembly import Assembly
-from twotower_features.ingest.chunks import ChunkReader, Cleaner
+from twotower_features.ingest.chunks import ChunkReader, Cleaner, MisreadError
 from twotower_features.ingest.loader import Loader
 from twotower_features.ingest.personal import personal_columns
 from twotower_features.ingest.reading_plan import ReadingPlan
@@ -160,18 +160,19 @@ class Update:
         categories: Collection[str] = (),
     ) -> NewRows:
         """What is new of a table, or an `InputError` if too little of all its rows is sound."""
-        key, plan = (
-            assembly.key,
-            ReadingPlan.of(assembly, known.sources, categories, quick=self.quick),
-        )
-        self.unread[key] = None if plan.batches is None else list(plan.unread)
+        key, listed = assembly.key, len(self.listed.entries)
+        plan = ReadingPlan.of(assembly, known.sources, categories, quick=self.quick)
         witnesses = Witnesses(load(self.storage, known.witnesses)).only_from(plan.unread)
         reader = ChunkReader(plan, witnesses, clean, self.is_erased, self.listed)
-        # The first is empty. It gives the table its columns even if every user is erased.
-        chunks = chain([pl.DataFrame()], reader.chunks())
-        spills = spilled(
-            (conform(rows, {**schema, **STORED}, {}) for rows in chunks), self.storage, self.commit
-        )
+        try:
+            spills = self._spilled(reader, schema)
+        except MisreadError:
+            del self.listed.entries[listed:]
+            outdated = known.sources.model_copy(update={"recipe": ""})
+            plan = ReadingPlan.of(assembly, outdated, categories, quick=False)
+            reader = replace(reader, plan=plan, may_start_over=False)
+            spills = self._spilled(reader, schema)
+        self.unread[key] = None if plan.batches is None else list(plan.unread)
         sound, set_aside = plan.sources.rows, plan.sources.set_aside
         if self.cutoff and key == "events" and not (sound or set_aside):
             path = without_credentials(assembly.source.path)
@@ -179,13 +180,20 @@ class Update:
         settle(key, assembly.source, set_aside, sound)
         return NewRows(plan, spills, reader.witnesses)
 
+    def _spilled(self, reader: ChunkReader, schema: Mapping[str, pl.DataType]) -> list[Spill]:
+        # The first is empty. It gives the table its columns even if every user is erased.
+        chunks = chain([pl.DataFrame()], reader.chunks())
+        return spilled(
+            (conform(rows, {**schema, **STORED}, {}) for rows in chunks), self.storage, self.commit
+        )
+
     def _changed(self, known: StoredTable, found: NewRows, change: Change) -> StoredTable:
         plan, erased = found.plan, []
         if self._missed_erasures and known.tally:
             erased = _erased_among(known, self.storage, self.is_erased)
         if plan.batches is None and not (erased or change.in_doubt):
             return known
-        stale = pl.col("origin").is_in(list(plan.stale)) if plan.stale else None
+        stale = pl.col("origin").is_in([*plan.stale.values()]) if plan.stale else None
         if stale is not None and plan.since is not None:
             stale &= pl.col("time") >= to_datetime(plan.since)
         order = [number for _, number in sorted(plan.sources.origins.items())]

@@ -16,7 +16,7 @@ from twotower_core.errors import InputError
 from twotower_core.runtime.executor import in_process
 from twotower_core.settings import Settings
 from twotower_features.export import set_aside_file
-from twotower_features.ingest import reading_plan
+from twotower_features.ingest import reading_plan, witnesses
 from twotower_features.ingest.sources import databases, formats
 from twotower_features.materialization import plans
 from twotower_features.materialization.erasure import erase_user
@@ -170,6 +170,83 @@ def test_a_new_file_follows_the_earlier_ones_where_it_could_be_read_two_ways(exp
         datetime(2024, 5, 4, 10, tzinfo=UTC),
         1250,
     )
+
+
+@pytest.mark.parametrize("is_hourly", [False, True])
+@pytest.mark.parametrize(
+    ("column", "earlier", "later", "meant"),
+    [
+        ("value", "1.250", "4,50", 1250),
+        ("item", "[c]", "[a, b]", "c"),
+        ("context.tags", "salt, pepper", "a|b|c|d", ["salt, pepper"]),
+    ],
+)
+def test_later_rows_that_show_what_earlier_ones_meant_have_them_read_again(
+    exports, monkeypatch, is_hourly, column, earlier, later, meant
+):
+    in_small_pieces(monkeypatch, chunk=9 if is_hourly else 3)
+    exports = only_events(exports, value="value", features={"tags": "tags"})
+
+    def write(name, user, *cells):
+        row = {"time": "2024-03-04", "item": "a", "value": "1", "tags": "x"}
+        given = ({column.removeprefix("context."): cell} for cell in cells)
+        rows = [row | {"user": f"{user}{at}"} | each for at, each in enumerate(given)]
+        exports.write(f"log/{name}.csv", pl.DataFrame(rows).write_csv())
+
+    write(1, "ann", earlier, "1", "1")
+    if is_hourly:
+        assert exports.events(column)[0] != (meant,)
+    write(2, "bob", later, later, later)
+    assert exports.events(column)[0] == (meant,)
+
+
+def test_a_rare_cell_that_settles_a_column_is_remembered(exports, monkeypatch, opened):
+    monkeypatch.setattr(witnesses, "_ROWS", 3)
+    exports, header = only_events(exports, value="total"), "user,item,time,total\n"
+    rows = [f"u{n},a,2024-03-04,7\n" for n in range(200)]
+    exports.write("log/1.csv", "".join([header, *rows, 'ann,a,2024-03-04,"4,50"\n']))
+    exports.read()
+    exports.write("log/2.csv", f"{header}zed,a,2024-03-04,1.250\n")
+    assert (exports.events("value")[-1], opened) == ((1250,), ["log/1.csv", "log/2.csv"])
+
+
+def test_a_key_of_json_may_first_appear_in_a_later_chunk(exports, monkeypatch):
+    in_small_pieces(monkeypatch, chunk=1)
+    exports, row = (
+        only_events(exports, query="q"),
+        '{"user": "%s", "item": "a", "time": "2024-03-04"%s}\n',
+    )
+    exports.write("log/1.jsonl", row % ("ann", "") + row % ("bob", ""))
+    exports.write("log/2.jsonl", row % ("cat", ', "q": "sushi"'))
+    assert exports.events("query") == [(None,), (None,), ("sushi",)]
+
+
+def test_a_row_added_to_a_file_rewrites_no_base(exports, monkeypatch):
+    in_small_pieces(monkeypatch, shard=20, sample=100)
+    before = exports.read().market.tables.events.shards
+    exports.orders("1", [*CROWD, ("user07", "a", 99)])
+    after = exports.read().market.tables.events.shards
+    assert [shard.base for shard in after] == [shard.base for shard in before]
+    assert sum(bool(shard.recent) for shard in after) == 1
+
+
+def test_new_rows_of_a_database_may_be_of_other_kinds_or_faulty(exports):
+    kind = {"column": "kind", "weights": {"order": 1}}
+    exports = only_events(exports, path="shop.db", sql="select * from orders", kind=kind)
+
+    def add(*rows):
+        with closing(sqlite3.connect(exports.folder / "shop.db")) as database, database:
+            database.execute("create table if not exists orders (user, item, kind, time)")
+            database.executemany("insert into orders values (?, 'a', ?, ?)", rows)
+        return exports.read().summary
+
+    start = int(at(0).timestamp())
+    add(*(("ann", "order", start + 7200 * n) for n in range(3)))
+    summary = add(
+        *(("bob", "view", start + 86_400 + n) for n in range(3)), (None, "order", start + 86_400)
+    )
+    assert summary.events == 3
+    assert any("1 row with no user" in warning for warning in summary.warnings)
 
 
 def test_a_chunk_that_leaves_the_order_of_dates_open_waits_for_a_later_one(exports, monkeypatch):
