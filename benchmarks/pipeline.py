@@ -4,6 +4,9 @@
 5,000 events. `whole` is `twotower run` in a new home, and then such an hour. Memory is the peak sum
 of proportional set sizes, over the command and all processes under it.
 
+`lifted` prepares every session, with no `training.sessions`, and times 2,000 steps from the
+middle of a pass, with the fetching of their blocks.
+
 The floor is the least that bounded memory allows: DuckDB writes the events to Parquet by a hash of
 the user, and polars sorts each bucket, drops repeats and builds its histories. It checks nothing,
 and stores no feature.
@@ -29,6 +32,7 @@ import yaml
 
 EVENTS_A_USER, EVENTS_AN_ITEM, MOST_ITEMS = 10, 100, 100_000
 NEW_EVENTS, EVENTS_A_BUCKET = 5000, 1_250_000
+PARTS, STEPS_TIMED = ("hourly", "whole", "lifted"), 2000
 TIME, KEY = "created_at", ["customer_id", "created_at", "store_id", "action"]
 
 
@@ -90,6 +94,34 @@ def floor(log: Path, events: int) -> float:
     return time.process_time() - started
 
 
+def lifted(spec_path: Path) -> dict[str, float]:
+    from twotower_core.runtime.threads import one_thread
+    from twotower_core.spec import Spec
+    from twotower_core.spec.learning import Training
+    from twotower_features.export import trial_export
+    from twotower_training.evaluation.splitting import default_split
+    from twotower_training.examples.dataset import Examples
+    from twotower_training.examples.preparation import prepare
+    from twotower_training.trainer import Trainer
+
+    spec = Spec.load(spec_path).model_copy(update={"training": Training(sessions=sys.maxsize)})
+    folder = spec_path.with_name("examples")
+    with trial_export(spec) as export:
+        prepare(export.market, default_split(export.market), folder)
+    del export
+    with one_thread():
+        trainer = Trainer(Examples.load(folder))
+        timeline = trainer.examples.timeline
+        plans = trainer.plan(range(timeline.split))
+        timed, started = plans[len(plans) // 2 :][:STEPS_TIMED], time.process_time()
+        trainer.train(timed, [1] * len(timed), int(timeline.times[timeline.split]))
+    return {
+        "lifted: sessions": sum(sum(block.sessions) for block in trainer.examples.blocks),
+        "lifted: sessions a CPU second": trainer.sessions_seen / (time.process_time() - started),
+        "lifted: peak memory, GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+    }
+
+
 def memory_under(process: psutil.Process) -> int:
     total = 0
     with suppress(psutil.Error):
@@ -148,9 +180,6 @@ def figures(events: int, options: argparse.Namespace) -> dict[str, float]:
             }
             shutil.rmtree(home)
         if "whole" in options.parts:
-            if options.sessions:
-                training = {"training": {"sessions": options.sessions}}
-                spec.write_text(yaml.safe_dump(yaml.safe_load(spec.read_text()) | training))
             run = measure(home, "run", spec, *["--local"] * options.local)
             steps, training = run.record["seconds"], run.record["training"]
             found |= {f"{step}, s": seconds for step, seconds in steps.items()}
@@ -167,6 +196,8 @@ def figures(events: int, options: argparse.Namespace) -> dict[str, float]:
             }
             hour = an_hour_later()
             found |= {"an hour after it, s": hour.seconds, "the same, CPU s": hour.cpu_seconds}
+        if "lifted" in options.parts:
+            found |= elsewhere(lifted, spec)
     print(f"{events:,} events: {found}", file=sys.stderr)
     return found
 
@@ -174,8 +205,7 @@ def figures(events: int, options: argparse.Namespace) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, nargs="+", default=[1_000_000, 10_000_000])
-    parser.add_argument("--parts", nargs="+", choices=["hourly", "whole"], default=["hourly"])
-    parser.add_argument("--sessions", type=int, help="the spec's `training.sessions`")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=["hourly"])
     parser.add_argument("--local", action="store_true", help="train without Ray")
     options = parser.parse_args()
     runs = [figures(events, options) for events in options.events]

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel
 
 from twotower.pipeline.run_record import RunRecord
 from twotower.pipeline.shard_execution import event_store
@@ -37,7 +37,11 @@ WORK, TABLES = "work", "tables"
 RUNS_KEPT = 10  # Of each pipeline. Every report stays in MLflow.
 
 _STORED = "tables.json"
-_SIGNATURES = TypeAdapter(dict[str, Signature])
+
+
+class _Kept(BaseModel):
+    revision: str | None  # MLflow's, when these were read.
+    signatures: dict[str, Signature]
 
 
 def runs_folder(spec: Spec, settings: Settings) -> Path:
@@ -185,19 +189,28 @@ class Run:
     def kept_signatures(self) -> dict[str, Signature]:
         """By version, the champion's first: the signatures that stored data must serve now.
 
-        While MLflow is down no alias can move, so features are kept for those last known.
+        While MLflow is down or unchanged no alias can move, so hourly runs take the last known.
         """
-        last_known = self.settings.state(self.spec) / "kept-signatures.json"
+        file, revision = self.settings.state(self.spec) / "kept.json", self.registry.revision()
+        known = None
+        if self.record.pipeline == "features" and file.exists():
+            known = _Kept.model_validate_json(file.read_bytes())
+        if known and revision and known.revision == revision:
+            return known.signatures
         try:
             with promotions(self.registry) as history:
                 versions = [*history.kept_versions, *filter(None, [self.record.prepares])]
             found = {version: self.registry.signature(version) for version in versions}
         except TwotowerError:
-            if self.record.pipeline != "features" or not last_known.exists():
+            if not known:
                 raise
-            return _SIGNATURES.validate_json(last_known.read_bytes())
+            return known.signatures
         kept = {version: signature for version, signature in found.items() if signature}
-        write_text(last_known, _SIGNATURES.dump_json(kept).decode())
+        is_lasting = kept == found and not self.record.prepares
+        write_text(
+            file,
+            _Kept(revision=revision if is_lasting else None, signatures=kept).model_dump_json(),
+        )
         return kept
 
     def take_snapshot(self) -> str:

@@ -98,10 +98,9 @@ class Planner:
     ) -> tuple[Basis, datetime] | None:
         """What the view was last made from and when, if the store knows what has changed since."""
         last = self.writer.basis(view, self.cutoff) if self.online else None
-        is_known = (
-            last and last[0].recipe == basis.recipe and last[0].commit in market.tables.commits
-        )
-        return last if is_known else None
+        if last and last[0].recipe == basis.recipe and last[0].commit in market.tables.commits:
+            return last
+        return None
 
 
 def _changed(market: StoredMarket, table: StoredTable, commit: int) -> Iterable[pl.Series]:
@@ -127,9 +126,8 @@ def _ranges(
         if len(ids.append(some.alias("user"))) > _MOST_TOUCHED:
             return everyone
     ids = ids.unique().sort()
-    size = (
-        max(users // len(table.shards) // _BUSIER, 1) if len(table.shards) > 1 else max(len(ids), 1)
-    )
+    shards = len(table.shards)
+    size = max(users // shards // _BUSIER if shards > 1 else len(ids), 1)
     return [UserRange.of(ids.slice(start, size)) for start in range(0, len(ids), size)], True
 
 

@@ -46,20 +46,18 @@ class Shard(BaseModel, frozen=True):
     ) -> pl.DataFrame:
         """Some rows, in order. `columns` has `user` among them, and the shard has a base."""
         assert self.base
-        wanted, names = (
-            users.holds() if where is None else users.holds() & where,
-            columns or pl.all(),
-        )
+        wanted = users.holds() if where is None else users.holds() & where
+        names = columns or pl.all()
         base = scan(storage, self.base).filter(wanted)
         if not self.recent:
             return base.select(names).collect()
         recent = scan(storage, self.recent)
         changed = _distinct(recent.filter(users.holds()))
         own = recent.filter(wanted).select(names).collect()
-        if (
-            users.only is not None
-            and len(changed) == users.only.to_frame("user").filter(self.users.holds()).height
-        ):
+        asked = (
+            None if users.only is None else users.only.to_frame("user").filter(self.users.holds())
+        )
+        if asked is not None and len(asked) == len(changed):  # The base has none of them.
             return own
         rest = base.select(names).collect().filter(~pl.col("user").is_in(changed.implode()))
         return _merged(rest, own)

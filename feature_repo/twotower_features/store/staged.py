@@ -1,6 +1,7 @@
 """An export, the user's tables at one time, as it is staged in the store: with what was found."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,6 +21,7 @@ from twotower_features.ingest.tables.columns import dataset_columns
 from twotower_features.store.market import StoredMarket
 from twotower_features.store.states import State, in_state
 from twotower_features.store.table import StoredTable
+from twotower_features.store.tally import Tally
 
 # Why a stored row is set aside, by table and state.
 REASONS = {
@@ -62,10 +64,8 @@ class Export:
             conform(profiles.rename({"user": "id"}), USERS, spec.user_features),
         )
         warnings = [warning for each in notes for warning in each.warnings]
-        if (
-            tables.users
-            and not profiles["user"].is_in(rows["user"].rle().struct.field("value").implode()).any()
-        ):
+        users = rows["user"].rle().struct.field("value")
+        if tables.users and not profiles["user"].is_in(users.implode()).any():
             warnings.append(
                 "No user with events has a profile. Ids must be written alike in `events.user` and "
                 "`users.id`, with their leading zeros."
@@ -123,46 +123,51 @@ def _review(
     listed: Rejects,
 ) -> Notes:
     """A table's notes, with the rows that the store sets aside. Those of a sample are cited."""
-    rejects, tally = Rejects(), table.read_tally(market.storage)
-    for state, reason in REASONS[key].items():
-        if not len(
-            rows := _as_read(market, key, section, table, sample.filter(in_state(state)), rejects)
-        ):
-            continue
-        every = pl.repeat(True, len(rows), eager=True)
-        if state == State.DELISTED:
-            among = sample.filter(
-                in_state(State.USED, State.DELISTED, State.RETRACTED, State.DUPLICATE)
-            ).height
-            set_aside_unlisted(rows, market.spec.events.item, market.items["id"], among)
-        elif state == State.REPLACED:
-            advice = "The last row with an id is the one that counts."
-            rows.reject(every, reason, rows.columns[0], advice=advice)
-        else:
-            rows.record(every, reason)
+    rejects, tally = (
+        _set_aside(market, key, section, table, sample),
+        table.read_tally(market.storage),
+    )
     listed.list_rows_of(rejects.entries)
-
-    found, counts = rejects.notes(), table.sources.set_aside
-    for state, reason in REASONS[key].items():
-        sampled, total = (
-            [each for each in found.set_aside if each.reason == reason],
-            tally.rows(state),
-        )
-        for fault in (each for each in sampled if each.fault):
-            share = round(total * fault.rows / sum(each.rows for each in sampled))
-            counts.append(fault.model_copy(update={"rows": share}))
-            total -= share
-        counts.append(Count(table=key, reason=reason, rows=total))
-    counts = summed(counts)
-    stored = [
-        count for count in counts if count.table == key and count.reason in REASONS[key].values()
-    ]
+    found = rejects.notes()
+    stored = summed(_scaled(key, found.set_aside, tally))
+    counts = [*table.sources.set_aside, *stored]
     erased = sum(file.erased for file in table.sources.files.values())
     usable = tally.rows(State.USED, State.RETRACTED) + erased
     sound = usable + sum(count.rows for count in stored if not count.fault)
     # A table whose users have all been erased is no fault.
     faults = settle(key, section, counts, max(sound, 1) if usable or not stored else 0)
     return Notes(set_aside=counts, warnings=[*found.warnings, *table.sources.warnings, *faults])
+
+
+def _scaled(key: str, sampled: list[Count], tally: Tally) -> Iterator[Count]:
+    """All the rows that the store sets aside, with a sample's share of them as faults."""
+    for state, reason in REASONS[key].items():
+        own, rest = [each for each in sampled if each.reason == reason], tally.rows(state)
+        if fault := next((each for each in own if each.fault), None):
+            faulty = round(rest * fault.rows / sum(each.rows for each in own))
+            yield fault.model_copy(update={"rows": faulty})
+            rest -= faulty
+        yield Count(table=key, reason=reason, rows=rest)
+
+
+def _set_aside(
+    market: StoredMarket, key: str, section: Table, table: StoredTable, sample: pl.DataFrame
+) -> Rejects:
+    rejects = Rejects()
+    for state, reason in REASONS[key].items():
+        rows = _as_read(market, key, section, table, sample.filter(in_state(state)), rejects)
+        if not len(rows):
+            continue
+        every = pl.repeat(True, len(rows), eager=True)
+        if state == State.DELISTED:
+            among = len(sample.filter(~in_state(State.LEFT_OUT, State.NO_WEIGHT, State.GONE)))
+            set_aside_unlisted(rows, market.spec.events.item, market.items["id"], among)
+        elif state == State.REPLACED:
+            advice = "The last row with an id is the one that counts."
+            rows.reject(every, reason, rows.columns[0], advice=advice)
+        else:
+            rows.record(every, reason)
+    return rejects
 
 
 def _as_read(

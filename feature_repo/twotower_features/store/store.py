@@ -61,23 +61,18 @@ class EventStore:
     def committed(self) -> dict[str, StoredTables]:
         """The tables of the last commit, by `tables_key`, less any that are damaged."""
         names = set(self.storage.names())
-        try:
-            manifest = (
-                Manifest.model_validate_json(self.storage.read(_MANIFEST))
-                if _MANIFEST in names
-                else Manifest()
-            )
-        except ValidationError:
-            manifest = Manifest()
+        manifest = Manifest()
+        if _MANIFEST in names:
+            with suppress(ValidationError):
+                manifest = Manifest.model_validate_json(self.storage.read(_MANIFEST))
         if manifest.format != FORMAT:
             return {}
         return {key: tables for key, tables in manifest.tables.items() if tables.files <= names}
 
     def new_commit(self, after: StoredTables) -> int:
         """A number for the files of a commit, above any before even if the clock was set back."""
-        self._staged.append(
-            max([time.time_ns() // 1000, *(each + 1 for each in (*after.commits, *self._staged))])
-        )
+        last = max([0, *after.commits, *self._staged])
+        self._staged.append(max(time.time_ns() // 1000, last + 1))
         return self._staged[-1]
 
     def keep(self, tables: StoredTables) -> None:
@@ -93,7 +88,7 @@ class EventStore:
             self.committed = dict(tables)
 
     def scratch(self, name: str, since: float | None = None) -> Storage:
-        """A place that a cluster can reach, which is pruned if it is long `since` it was made."""
+        """A place that a cluster can reach, which is pruned two days after now or after `since`."""
         return self.storage / _SCRATCH / f"{since or time.time():.0f}-{name}"
 
     def prune(self, in_use: Iterable[StoredTables]) -> None:

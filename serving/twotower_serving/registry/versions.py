@@ -5,7 +5,7 @@ import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -82,6 +82,15 @@ class Registry:
         except InputError:
             return {}
         return {alias: str(number) for alias, number in model.aliases.items()}
+
+    def revision(self) -> str | None:
+        """What changes whenever the embedded MLflow does, or None. It imports nothing."""
+        if self.settings.mlflow_uri:
+            return None
+        files = sorted(self.settings.folder("mlflow").glob("mlflow.db*"))
+        with suppress(FileNotFoundError):  # A journal that has just gone.
+            return repr([(file.name, file.stat().st_ctime_ns) for file in files])
+        return None
 
     def resolve(self, alias: str) -> str | None:
         return self.aliases().get(alias)
