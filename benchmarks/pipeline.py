@@ -83,9 +83,8 @@ def floor(log: Path, events: int) -> float:
 
     with tempfile.TemporaryDirectory() as folder:
         database = duckdb.connect(config={"threads": 1, "memory_limit": "1.5GB"})
-        rows = (
-            f"select *, hash({KEY[0]}) % {-(-events // EVENTS_A_BUCKET)} as bucket from '{log}/*'"
-        )
+        buckets = -(-events // EVENTS_A_BUCKET)
+        rows = f"select *, hash({KEY[0]}) % {buckets} as bucket from '{log}/*.parquet'"
         database.execute(f"copy ({rows}) to '{folder}/out' (format parquet, partition_by bucket)")
         database.close()
         for bucket in Path(folder, "out").iterdir():
