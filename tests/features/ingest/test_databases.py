@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime
+from unittest import mock
 from urllib.parse import quote
 
 import duckdb
@@ -10,11 +11,14 @@ import pytest
 import yaml
 
 from tests.features.ingest.exports import read, read_dataset
+from tests.features.store.exports import Exports
 from tests.postgres import postgres_server
 from tests.services import free_port
 from twotower_core.errors import InputError, TwotowerError
+from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.drafting.draft import draft_spec
+from twotower_features.ingest.chunks import ChunkReader
 
 PASSWORD = "Xyzzy1@/%Plugh2"
 TABLES = """
@@ -143,3 +147,15 @@ def test_init_keeps_the_password_out_of_the_spec(tmp_path, postgres, monkeypatch
     assert "It reads 3 events" in draft
     assert "${POSTGRES_PASSWORD}" in draft
     assert "Xyzzy1" not in draft
+
+
+@pytest.mark.parametrize("time", ["created_at", "Placed At"])
+def test_every_database_takes_the_query_for_its_new_rows(tmp_path, database, time):
+    sql = f'select customer_id, store_id, total, created_at as "{time}" from orders -- all\n'
+    events = EVENTS | {"path": database, "sql": sql, "time": time}
+    content = {"name": "shop", "timezone": "Europe/Paris", "events": events}
+    exports = Exports(tmp_path, Settings(home=tmp_path / "home"), content)
+    exports.read()
+    with mock.patch.object(ChunkReader, "_note_counts") as whole_reading:
+        assert exports.events("user", "item", "time", "value") == EXPECTED
+    assert not whole_reading.called

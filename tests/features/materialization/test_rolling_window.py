@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.features.shop import Shop, live
+from tests.features.store.exports import in_small_pieces
 from twotower_core.settings import Settings
 from twotower_features.materialization.erasure import erase_user
 
@@ -32,6 +33,18 @@ def test_items_stay_seen_but_a_row_removed_inside_the_window_does_not(shop, hist
     assert (shop.seen("ann"), shop.seen("forget_me")) == ("abde", "b")
     assert (shop.history("forget_me"), shop.users()) == ([], ["ann", "bob"])
     assert shop.offline(20, feature="item_count") == {"ann": 4, "bob": 1, "forget_me": 1}
+
+
+@pytest.mark.parametrize("history", [1, 100])
+def test_a_window_rolls_over_many_shards(shop, monkeypatch, history):
+    in_small_pieces(monkeypatch, shard=8, sample=100)
+    shop, users = shop.under(history=history), [f"user {n}" for n in range(8)]
+    orders = [(user, item, 10 * at + 1) for at, item in enumerate("abcd") for user in users]
+    for hour in range(3):
+        shop.materialize([row for row in orders if row[2] > 10 * hour], 100 + hour)
+    assert len(shop.stored(orders[16:]).shards) > 2
+    assert {shop.seen(user) for user in users} == {"abcd"}
+    assert {shop.history(user)[-1][0] for user in users} == {"d" if history == 1 else "c"}
 
 
 def test_a_stray_old_row_does_not_hide_that_the_window_moved(shop):
