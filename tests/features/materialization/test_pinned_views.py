@@ -18,6 +18,8 @@ from twotower_features.online.layout import LAYOUT, is_key
 from twotower_features.online.redis import RedisDatabase
 from twotower_features.online.sqlite import SqliteDatabase
 
+pytestmark = pytest.mark.slow
+
 ORDERS = [("ann", "a", 1), ("ann", "b", 2, "click"), ("bob", "c", 3)]
 LATER = [*ORDERS, ("ann", "d", 15)]
 USERS = {"id": ["ann", "zoe"], "user.size": ["2", "3"]}
@@ -135,7 +137,6 @@ def test_a_new_store_serves_no_release(shop):
         shop.history("ann")
 
 
-@pytest.mark.slow
 def test_a_redis_emptied_during_a_run_is_not_taken_for_complete(tmp_path, redis_url, unregistered):
     shop = Shop(Settings(home=tmp_path, redis_url=redis_url))
     shop.materialize(ORDERS, 10)
@@ -158,7 +159,6 @@ def test_erasure_reaches_pinned_views(champion, role):
     assert (champion.knows("forget_me"), champion.traces("forget_me")) == (False, [])
 
 
-@pytest.mark.slow
 def test_pruning_reaches_pinned_views(champion, monkeypatch):
     monkeypatch.setattr(pruning, "KEPT_PINNED", 1)
     edited, orders = champion.under(**CHAMPION, history=1), list(ORDERS)
@@ -200,7 +200,6 @@ def test_a_live_event_stays_until_every_release_that_counts_it_has_it(shop):
     assert (shop.entries(), edited.history("ann")) == (1, [("b", 2), ("a", 1)])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("role", ["kept", "frozen"])
 def test_no_reader_sees_another_signatures_values_at_any_write(champion, monkeypatch, role):
     edited, seen = champion.under(**EDITED), []
@@ -222,7 +221,6 @@ def test_no_reader_sees_another_signatures_values_at_any_write(champion, monkeyp
     assert len(seen) > 10 and all(each == ("b", {"user.size": 2}) for each in seen)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("role", ["kept", "frozen"])
 def test_a_failure_at_any_write_is_healed_by_a_revert(tmp_path, monkeypatch, unregistered, role):
     disk = FailingDisk(monkeypatch)

@@ -35,6 +35,7 @@ def test_items_stay_seen_but_a_row_removed_inside_the_window_does_not(shop, hist
     assert shop.offline(20, feature="item_count") == {"ann": 4, "bob": 1, "forget_me": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("history", [1, 100])
 def test_a_window_rolls_over_many_shards(shop, monkeypatch, history):
     in_small_pieces(monkeypatch, shard=8, sample=100)

@@ -21,7 +21,7 @@ from twotower_features.ingest.sources import databases, formats
 from twotower_features.materialization import plans
 from twotower_features.materialization.erasure import erase_user
 
-pytestmark = pytest.mark.usefixtures("unregistered")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unregistered")]
 
 CROWD = [(f"user{number:02}", "abc"[number % 3], 10 + number) for number in range(40)]
 
@@ -86,7 +86,6 @@ def test_a_refused_export_leaves_the_store_as_it_was(exports):
     assert stored(exports) == before
 
 
-@pytest.mark.slow
 def test_the_store_compacts_itself_and_cuts_shards_that_grow(exports, monkeypatch):
     in_small_pieces(monkeypatch, shard=30, sample=1000)
     for hour in range(12):

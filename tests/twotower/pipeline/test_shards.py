@@ -20,6 +20,8 @@ from twotower_training.evaluation.scoring import evaluate
 from twotower_training.evaluation.splitting import default_split, held_out_users
 from twotower_training.examples import dataset
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def sharded(market, tmp_path, monkeypatch):
@@ -90,7 +92,6 @@ def test_workers_share_out_the_same_examples_in_order_of_time(market, sharded, m
     assert sorted(shares[0] + shares[1]) == sorted(whole)
 
 
-@pytest.mark.slow
 def test_published_vectors_and_expectations_go_shard_by_shard(own_home, monkeypatch):
     project = Project(own_home.path)
     export = repo_folder(project.spec, project.settings) / "embeddings/users.parquet"
