@@ -103,7 +103,7 @@ def _publish(
         erasures=market.tables.erasures,
         progress=progress,
     )
-    users = market.tally["users"].get(0, 0)
+    users = market.tally.users
     summary = f"{users:,} user and {len(items.ids):,} item vectors in Feast and {folder}"
     return summary if folder else None
 

@@ -21,6 +21,7 @@ from twotower_features.drafting.opening import Opened, keys_of, open_tables
 from twotower_features.export import trial_export
 from twotower_features.ingest.fill_down import implied_fill
 from twotower_features.ingest.raw_table import RawTable
+from twotower_features.ingest.sources.databases import quoted_name
 from twotower_features.ingest.tables.places import read_places
 
 _MOST_FEATURES = 12
@@ -164,7 +165,7 @@ def _draft_where(log: _Section) -> None:
         return
     column, condition = next(iter(conditions.items()))
     log.unsure("this leaves out cancelled orders.")
-    log.lines.append(f"where: {_scalar(condition.replace('{}', _quoted(column), 1))}")
+    log.lines.append(f"where: {_scalar(condition.replace('{}', quoted_name(column), 1))}")
     log.claimed.add(column)
 
 
@@ -212,7 +213,7 @@ def _draft_available(catalogue: _Section) -> None:
         catalogue.unsure(f"`{gone[0]}` may also say that an item cannot be offered.")
     if not catalogue.propose("available", states) and gone:
         catalogue.unsure(f"check that `{gone[0]}` says that an item cannot be offered.")
-        offered = _scalar(f"NOT {_quoted(gone[0])}::BOOLEAN")
+        offered = _scalar(f"NOT {quoted_name(gone[0])}::BOOLEAN")
         catalogue.lines += [f"compute: {{offered: {offered}}}", "available: offered"]
     catalogue.claimed.update(states, gone)
 
@@ -268,11 +269,6 @@ def _comment(text: str) -> list[str]:
 
 def _list(texts: Sequence[str]) -> str:
     return f"[{', '.join(map(_scalar, texts))}]"
-
-
-def _quoted(column: str) -> str:
-    """A column's name in SQL."""
-    return '"' + column.replace('"', '""') + '"'
 
 
 def _scalar(text: str) -> str:

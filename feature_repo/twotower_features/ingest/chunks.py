@@ -22,9 +22,8 @@ from twotower_features.ingest.witnesses import EARLIER, Witnesses
 
 CHUNK_ROWS = 1_000_000
 
-Cleaner = Callable[
-    [RawTable], pl.DataFrame
-]  # It gives the sound rows: `user`, `FILE`, `ROW`, more.
+# It gives the sound rows: `user`, `FILE`, `ROW` and more.
+Cleaner = Callable[[RawTable], pl.DataFrame]
 
 
 class MisreadError(Exception):

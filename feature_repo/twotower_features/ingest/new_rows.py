@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from twotower_core.data.clock import HOUR, to_micros
 from twotower_core.spec.tables import Events
 from twotower_features.ingest.raw_table import RawTable
+from twotower_features.ingest.sources.databases import quoted_name
 from twotower_features.ingest.sources.headers import find_column, squashed
 
 _LOOK_BACK = HOUR  # A row may be committed a while after its time.
@@ -49,7 +50,7 @@ class Bookmark(BaseModel, frozen=True):
         if is_text:  # Text is compared as it is spelled, whatever its offset from UTC.
             cell = date.fromisoformat(cell[:10]) - timedelta(days=2)
         name = table.header[at]
-        column = name if re.fullmatch("[a-z_][a-z0-9_]*", name) else _quoted(name)
+        column = name if re.fullmatch("[a-z_][a-z0-9_]*", name) else quoted_name(name)
         value = cell if cells.dtype.is_numeric() else f"'{cell}'"
         return cls(since=since, condition=f"new_rows.{column} >= {value}")
 
@@ -57,7 +58,3 @@ class Bookmark(BaseModel, frozen=True):
         """A query of those of another's rows that meet the condition."""
         inner = sql.rstrip().removesuffix(";")
         return f"select * from (\n{inner}\n) new_rows where {self.condition}"
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'

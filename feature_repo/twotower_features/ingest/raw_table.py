@@ -157,8 +157,8 @@ class RawTable:
         self.rejects.warnings.extend(each for table in tables for each in table.rejects.warnings)
         return self.add(**{name: column for columns in found for name, column in columns.items()})
 
-    def decoded(self, rows: pl.Series | None = None, *names: str) -> pl.DataFrame:
-        """`clean`, or some of its rows and columns, with values in place of codes."""
+    def decoded(self, rows: pl.Series | None = None) -> pl.DataFrame:
+        """`clean`, or some of its rows, with values in place of codes."""
 
         def column(name: str) -> pl.Series:
             cells, values = self.clean[name], self.values.get(name)
@@ -168,7 +168,7 @@ class RawTable:
             return cells if values is None else values.rechunk().gather(cells).alias(name)
 
         count = self.clean.height if rows is None else len(rows)
-        return pl.DataFrame(side_by_side(column, names or self.clean.columns, count))
+        return pl.DataFrame(side_by_side(column, self.clean.columns, count))
 
     def is_in(self, name: str, values: pl.Series) -> pl.Series:
         """Whether each row's value of a coded column is among some."""

@@ -69,13 +69,12 @@ class ReadingPlan:
     def _of_new_rows(
         cls, assembly: Assembly, known: SourceFiles, reader: BatchReader
     ) -> Self | None:
-        source, sources = assembly.source, known.model_copy(deep=True)
+        source = assembly.source
+        if not source.sql or source.path in reader.frames:
+            return None
+        sources = known.model_copy(deep=True)
         file, *others = sources.files.values()
-        if (
-            others
-            or not (file.bookmark and file.times and source.sql)
-            or source.path in reader.frames
-        ):
+        if others or not (file.bookmark and file.times):
             return None
         narrowed = source.model_copy(update={"sql": file.bookmark.narrowed(source.sql)})
         batches, since = reader.read(assembly.key, narrowed, assembly.to_read), file.bookmark.since

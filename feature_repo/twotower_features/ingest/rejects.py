@@ -121,9 +121,8 @@ class Rejects:
                 )
             )
         if kept is not None:
-            with suppress(
-                FileNotFoundError, pl.exceptions.PolarsError
-            ):  # It is the user's to edit.
+            # The file is the user's to edit.
+            with suppress(FileNotFoundError, pl.exceptions.PolarsError):
                 earlier = pl.read_csv(path, infer_schema=False, glob=False).filter(kept)
                 parts.append(earlier.cast({"row": pl.UInt32}))
         rows = pl.concat(parts, how="diagonal")

@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 import polars as pl
 from pydantic import BaseModel
 
+from twotower_core.data.clock import SECOND
 from twotower_core.spec.tables import Source
 from twotower_features.ingest.new_rows import Bookmark
 from twotower_features.ingest.rejects import FILE, Count, Notes, SetAside, summed
@@ -75,6 +76,10 @@ class SourceFiles(BaseModel):
         return sum(file.rows for file in self.files.values())
 
     @property
+    def erased(self) -> int:
+        return sum(file.erased for file in self.files.values())
+
+    @property
     def times(self) -> Times | None:
         return Times.joined(file.times for file in self.files.values())
 
@@ -87,6 +92,10 @@ class SourceFiles(BaseModel):
     def warnings(self) -> list[str]:
         cited = [warning for file in self.files.values() for warning in file.notes.warnings]
         return [*cited[-_WARNINGS_SHOWN:], *self.notes.warnings]
+
+    def precision(self, zone: str) -> Precision:
+        times = self.times
+        return Precision(times.precision if times else SECOND, zone)
 
     def file_of(self, origin: str) -> SourceFile:
         """The record of a file, or of the archive that it is in. One that just came gets one."""

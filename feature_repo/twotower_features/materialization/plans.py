@@ -56,7 +56,7 @@ class Planner:
         return Computation(
             view,
             partial(history_rows, market),
-            *_ranges(tables.events, market.tally["users"].get(0, 0), touched),
+            *_ranges(tables.events, market.tally.users, touched),
             basis,
             market.executor,
             lambda users: (self.window.expired(users),),

@@ -54,10 +54,8 @@ def profile_rows(market: StoredMarket, users: UserRange) -> Rows:
 
 def item_rows(market: StoredMarket, view: View) -> Rows:
     """The rows of the listing or of the attributes."""
-    items, names = (
-        market.items,
-        view.features if view is ITEM_LISTING else market.spec.item_features,
-    )
+    items = market.items
+    names = view.features if view is ITEM_LISTING else market.spec.item_features
     features = [
         items[name].alias(feature) for name, feature in zip(names, view.features, strict=True)
     ]
@@ -93,10 +91,8 @@ def history_rows(market: StoredMarket, users: UserRange, expired: pl.DataFrame) 
 
     def build(at: Ints) -> pl.DataFrame:
         lengths = np.minimum(counts[at], limit)
-        history, newest = (
-            offsets_of(lengths),
-            events.drop("user")[-ranges(1 - offsets[at + 1], lengths)],
-        )
+        history = offsets_of(lengths)
+        newest = events.drop("user")[-ranges(1 - offsets[at + 1], lengths)]
 
         position = np.full(len(ids), -1)
         position[at] = np.arange(len(at))

@@ -201,10 +201,8 @@ class Writer:
     def _write(self, view: View, found: Changes, time: datetime, rewrite: bool) -> None:
         self.database.delete(view, found.removed.to_list(), list(view.features))
         wanted = found.changed | rewrite
-        ids, features = (
-            found.ids.filter(wanted),
-            found.features.filter(wanted) if len(found.ids) else found.features,
-        )
+        ids = found.ids.filter(wanted)
+        features = found.features.filter(wanted) if len(found.ids) else found.features
         for start in range(0, len(ids), _ROWS_ENCODED_AT_ONCE):
             rows = slice(start, start + _ROWS_ENCODED_AT_ONCE)
             values = {column.name: encode(column) for column in features[rows]}

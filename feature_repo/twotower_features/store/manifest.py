@@ -6,7 +6,7 @@ from twotower_features.store.catalogue import StoredCatalogue
 from twotower_features.store.table import StoredTable
 
 FORMAT = 1
-COMMITS_KEPT = 1000
+_COMMITS_KEPT = 1000
 
 
 class StoredTables(BaseModel, frozen=True):
@@ -25,6 +25,9 @@ class StoredTables(BaseModel, frozen=True):
         return names | (
             {self.catalogue.items, self.catalogue.left_out} if self.catalogue else set()
         )
+
+    def commits_with(self, commit: int) -> tuple[int, ...]:
+        return (*self.commits, commit)[-_COMMITS_KEPT:]
 
 
 class Manifest(BaseModel, frozen=True):

@@ -9,7 +9,7 @@ from typing import Any, Self
 import polars as pl
 
 from twotower_core.data.catalogue import Catalogue
-from twotower_core.data.clock import SECOND, to_datetime
+from twotower_core.data.clock import to_datetime
 from twotower_core.data.dataset import EVENTS, ITEMS, USERS, Dataset, conform
 from twotower_core.data.feature_log import FeatureLog
 from twotower_core.data.market import Market
@@ -106,8 +106,7 @@ class StoredMarket:
 
     @property
     def precision(self) -> Precision:
-        times = self.tables.events.sources.times
-        return Precision(times.precision if times else SECOND, self.spec.timezone)
+        return self.tables.events.sources.precision(self.spec.timezone)
 
     @property
     def shards(self) -> list[UserRange]:

@@ -43,10 +43,8 @@ def merge(change: Change, shard: Shard, runs: Sequence[Run], is_cut: bool) -> tu
     if concerned.is_empty() and not is_cut:
         return shard, Tally()
 
-    stored, erased = (
-        shard.read(storage, UserRange.of(concerned)),
-        pl.col("user").is_in(change.erased),
-    )
+    stored = shard.read(storage, UserRange.of(concerned))
+    erased = pl.col("user").is_in(change.erased)
     old = stored.filter(~in_state(State.GONE))
     kept = old.filter(~erased if change.stale is None else ~erased & ~change.stale)
     rows = _ruled(change, pl.concat([kept, *new]))

@@ -77,7 +77,7 @@ class Export:
             counts[f"{count.table}: {count.reason}"] += count.rows
         summary = DataSummary(
             events=market.tally.rows(State.USED),
-            users=market.tally["users"].get(0, 0),
+            users=market.tally.users,
             items=market.items.height,
             first_event=to_datetime(times.first),
             last_event=to_datetime(times.last),
@@ -99,8 +99,7 @@ class Export:
     @property
     def withheld(self) -> int:
         """How many events were left out as erased or retracted."""
-        files = self.market.tables.events.sources.files.values()
-        return self.market.tally.rows(State.RETRACTED) + sum(file.erased for file in files)
+        return self.market.tally.rows(State.RETRACTED) + self.market.tables.events.sources.erased
 
     def joined(self, table: str) -> dict[str, str]:
         """The path that each of a table's joined columns comes from, by its name in a `Dataset`."""
@@ -123,16 +122,13 @@ def _review(
     listed: Rejects,
 ) -> Notes:
     """A table's notes, with the rows that the store sets aside. Those of a sample are cited."""
-    rejects, tally = (
-        _set_aside(market, key, section, table, sample),
-        table.read_tally(market.storage),
-    )
+    rejects = _set_aside(market, key, section, table, sample)
+    tally = table.read_tally(market.storage)
     listed.list_rows_of(rejects.entries)
     found = rejects.notes()
     stored = summed(_scaled(key, found.set_aside, tally))
     counts = [*table.sources.set_aside, *stored]
-    erased = sum(file.erased for file in table.sources.files.values())
-    usable = tally.rows(State.USED, State.RETRACTED) + erased
+    usable = tally.rows(State.USED, State.RETRACTED) + table.sources.erased
     sound = usable + sum(count.rows for count in stored if not count.fault)
     # A table whose users have all been erased is no fault.
     faults = settle(key, section, counts, max(sound, 1) if usable or not stored else 0)
@@ -155,9 +151,10 @@ def _set_aside(
 ) -> Rejects:
     rejects = Rejects()
     for state, reason in REASONS[key].items():
-        rows = _as_read(market, key, section, table, sample.filter(in_state(state)), rejects)
-        if not len(rows):
+        found = sample.filter(in_state(state))
+        if found.is_empty():
             continue
+        rows = _as_read(market, key, section, table, found, rejects)
         every = pl.repeat(True, len(rows), eager=True)
         if state == State.DELISTED:
             among = len(sample.filter(~in_state(State.LEFT_OUT, State.NO_WEIGHT, State.GONE)))

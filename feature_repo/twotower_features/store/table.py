@@ -19,9 +19,8 @@ from twotower_features.store.states import drawn
 from twotower_features.store.tally import Tally
 from twotower_features.user_ranges import EVERYONE, UserRange
 
-SHARD_ROWS = (
-    1_000_000  # A shard is cut into pieces of about this size when it is half as large again.
-)
+# A shard is cut into pieces of about this size when it is half as large again.
+SHARD_ROWS = 1_000_000
 SAMPLE_ROWS = 750_000  # A sample is drawn again when it is twice or half this size.
 
 _MARKS_A_SHARD = 128

@@ -91,6 +91,10 @@ class Tally:
         return sum(counts.get(state, 0) for state in states)
 
     @property
+    def users(self) -> int:
+        return self["users"].get(0, 0)
+
+    @property
     def items(self) -> pl.Series:
         return self.counts.filter(measure="item")["item"].sort()
 

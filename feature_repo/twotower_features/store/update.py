@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from twotower_core.data.clock import SECOND, to_datetime
+from twotower_core.data.clock import to_datetime
 from twotower_core.data.dataset import EVENTS, columns_of, conform
 from twotower_core.errors import InputError
 from twotower_core.redaction import without_credentials
@@ -32,13 +32,12 @@ from twotower_features.journal.entries import entry_table
 from twotower_features.journal.journal import Journal
 from twotower_features.store.catalogue import StoredCatalogue
 from twotower_features.store.files import load, save
-from twotower_features.store.manifest import COMMITS_KEPT, StoredTables
+from twotower_features.store.manifest import StoredTables
 from twotower_features.store.merge import Change
 from twotower_features.store.spill import Spill
 from twotower_features.store.states import STORED, EventRules, State, in_state, profile_rules
 from twotower_features.store.table import StoredTable, spilled
 from twotower_features.store.tally import Tally
-from twotower_features.time_precision import Precision
 
 
 class NewRows(NamedTuple):
@@ -108,10 +107,8 @@ class Update:
         return catalogue
 
     def _users(self, users: Users) -> StoredTable:
-        known, schema = (
-            self.known.users or StoredTable(),
-            columns_of({"user": pl.String()}, users.feature_columns),
-        )
+        known = self.known.users or StoredTable()
+        schema = columns_of({"user": pl.String()}, users.feature_columns)
         found = self._read(
             known, user_assembly(self._loader(), users), partial(clean_users, users), schema
         )
@@ -129,8 +126,7 @@ class Update:
             columns_of(EVENTS, events.feature_columns),
             category_columns(events),
         )
-        times = found.plan.sources.times
-        precision = Precision(times.precision if times else SECOND, spec.timezone)
+        precision = found.plan.sources.precision(spec.timezone)
         retractions = self.journal.retractions() if self.journal else entry_table([])
         members = [precision.unit, *retractions["member"].sort()]
         digest = hashlib.sha256(repr(members).encode()).hexdigest() if len(retractions) else ""
@@ -209,7 +205,7 @@ class Update:
 
     @property
     def _commits(self) -> tuple[int, ...]:
-        return (*self.known.commits, self.commit)[-COMMITS_KEPT:]
+        return self.known.commits_with(self.commit)
 
     def _loader(self) -> Loader:
         spec = self.spec
@@ -223,7 +219,7 @@ def without_users(
     tables: StoredTables, users: Sequence[str], storage: Storage, commit: int
 ) -> StoredTables:
     """The tables with no trace of some users in any file."""
-    commits = (*tables.commits, commit)[-COMMITS_KEPT:]
+    commits = tables.commits_with(commit)
 
     def purged(table: StoredTable, change: Change) -> StoredTable:
         witnesses = Witnesses(load(storage, table.witnesses))

@@ -49,7 +49,6 @@ def recommend(
     columns = {**requests.columns, **feast(user_ids, requests.time, until)}
     requests = replace(requests, columns=columns)
 
-    @one_thread()
     def feeds_of(at: Ints) -> pl.DataFrame:
         users = store.read(user_ids[at].to_list(), until[at], catalogue, signature, seen=only_new)
         embedded = EmbeddedRequests.of(
@@ -77,7 +76,8 @@ def recommend(
     for first in range(0, len(requests) or 1, size):
         places = to_points(*(each[first : first + size] for each in (requests.lat, requests.lon)))
         order = first + (spatial_order(places)[0] if len(places) else np.zeros(0, np.int64))
-        parts = [feeds_of(order[at : at + _AT_ONCE]) for at in range(0, len(order), _AT_ONCE)]
+        with one_thread():
+            parts = [feeds_of(order[at : at + _AT_ONCE]) for at in range(0, len(order), _AT_ONCE)]
         found = pl.concat([pl.DataFrame(schema=_FOUND), *parts]).sort(
             "request", maintain_order=True
         )

@@ -74,9 +74,11 @@ class Block:
             users, events = users + len(part.log.offsets) - 1, events + len(part.log.item)
             rows += len(part.contexts.dense)
         return cls(
-            _joined([part.log for part in parts]),
-            replace(_joined(shifted), requests=_joined([each.requests for each in shifted])),
-            _joined([part.contexts for part in parts]),
+            concatenated([part.log for part in parts]),
+            replace(
+                concatenated(shifted), requests=concatenated([each.requests for each in shifted])
+            ),
+            concatenated([part.contexts for part in parts]),
             np.concatenate(contexts),
             np.concatenate([part.minute for part in parts]),
         )
@@ -112,7 +114,7 @@ def arrays_of(holder: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
-def _joined(holders: Sequence[_Arrays]) -> _Arrays:
+def concatenated(holders: Sequence[_Arrays]) -> _Arrays:
     """The arrays end to end, where those named `offsets` are a ragged array's."""
     joined: dict[str, Any] = {}
     for name in arrays_of(holders[0]):

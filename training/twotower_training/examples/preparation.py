@@ -28,7 +28,7 @@ from twotower_core.release import Release
 from twotower_core.release_manifest import Ablation
 from twotower_core.runtime.files import atomic
 from twotower_core.runtime.storage import Storage
-from twotower_training.examples.blocks import Block, arrays_of
+from twotower_training.examples.blocks import Block, arrays_of, concatenated
 from twotower_training.examples.dataset import PARTS, Part, Timeline
 
 PERIODS = 14  # Before the split. The last is the slice that decides when to stop.
@@ -125,10 +125,8 @@ def _targets(market: Market, split: int, selection: _Selection | None = None) ->
 def _select(market: ShardedMarket, split: int) -> _Selection:
     """The periods and the sessions that `training.sessions` allows, as the sample tells."""
     time = _targets(market.sample, split).requests.time
-    before, most = (
-        int(time.searchsorted(split)),
-        market.spec.training.sessions * market.sample_share,
-    )
+    before = int(time.searchsorted(split))
+    most = market.spec.training.sessions * market.sample_share
     if before < 2:
         raise InputError(
             "There is too little data to train on: under two sessions before the split."
@@ -153,14 +151,12 @@ def _survey_all(
         np.minimum(first_chosen, each.first_chosen, out=first_chosen)
         requests.append(each.requests)
         users.append(each.users)
-    arrays = {
-        name: np.concatenate([getattr(each, name) for each in requests])
-        for name in arrays_of(requests[0])
-    }
     columns = {
         name: pl.concat(each.columns[name] for each in requests) for name in requests[0].columns
     }
-    return _Survey(Requests(**arrays, columns=columns), np.concatenate(users), first_chosen)
+    return _Survey(
+        replace(concatenated(requests), columns=columns), np.concatenate(users), first_chosen
+    )
 
 
 def _survey(split: int, selection: _Selection, ablation: Ablation, shard: Market) -> _Survey:

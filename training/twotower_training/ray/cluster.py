@@ -20,18 +20,13 @@ from twotower_training.ray.job import TUNING, TrainingJob
 from twotower_training.ray.patience import patiently
 
 
-def shared_storage(settings: Settings) -> Storage:
-    """The storage that this machine shares with the cluster."""
+def cluster_job(name: str, spec: Spec, settings: Settings) -> TrainingJob:
     if not settings.storage_uri:
         raise InputError(
             "RAY_ADDRESS names a cluster, so set TWOTOWER_STORAGE_URI to a place that its nodes "
             "and this machine share, such as s3://bucket/twotower or a mounted folder."
         )
-    return Storage(settings.storage_uri)
-
-
-def cluster_job(name: str, spec: Spec, settings: Settings) -> TrainingJob:
-    work = (shared_storage(settings) / name).url
+    work = (Storage(settings.storage_uri) / name).url
     job = TrainingJob(data=f"{work}/data", work=work, workers=spec.training.workers)
     try:
         job.open()

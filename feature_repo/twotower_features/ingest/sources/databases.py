@@ -124,6 +124,11 @@ def _from_duckdb(column: pa.Array) -> pl.Series:
     return pl.Series(column)
 
 
+def quoted_name(column: str) -> str:
+    """A column's name in SQL."""
+    return '"' + column.replace('"', '""') + '"'
+
+
 def duckdb_complaint(error: Exception) -> str:
     """DuckDB's reason for a failure. One about the data, and not the SQL, quotes no cell."""
     import duckdb
