@@ -148,12 +148,12 @@ class Shop:
     def seen(self, user):
         return "".join(self.catalogue.ids.gather(self.read([user], seen=True).seen[1]).sort())
 
-    def offline(self, seconds, view="user_history", feature="item_ids"):
+    def offline(self, seconds, view="user_history", feature="item_ids", key="user_id"):
         """What a point-in-time lookup finds, by Feast's rule."""
         rows = pl.read_parquet(self.repo / "offline" / view / "*.parquet")
         rows = rows.filter(pl.col("event_timestamp") <= at(seconds))
-        rows = rows.sort("event_timestamp", "created_timestamp").unique("user_id", keep="last")
-        return dict(rows.select("user_id", feature).drop_nulls().iter_rows())
+        rows = rows.sort("event_timestamp", "created_timestamp").unique(key, keep="last")
+        return dict(rows.select(key, feature).drop_nulls().iter_rows())
 
 
 @pytest.fixture(params=["sqlite", pytest.param("redis", marks=pytest.mark.slow)])

@@ -6,7 +6,7 @@ from twotower_features.materialization.embeddings import publish, vector_rows
 from twotower_features.views import ITEM_EMBEDDING, USER_EMBEDDING
 
 
-def publish_vectors(shop, release, known_at, users, items):
+def publish_vectors(shop, release, known_at, users, items, *, before_publishing=lambda: None):
     """Publish dictionaries of vectors by id, less the erased users'."""
 
     def computation(view, vectors):
@@ -14,13 +14,18 @@ def publish_vectors(shop, release, known_at, users, items):
         rows = vector_rows(view, release, pl.Series(list(vectors)), np.float32([*vectors.values()]))
         return Computation(view, lambda _: rows)
 
+    erasures = shop.journal.erasures()
+    rows = {
+        "users": computation(USER_EMBEDDING, users),
+        "items": computation(ITEM_EMBEDDING, items),
+    }
+    before_publishing()
     return publish(
         shop.spec,
         shop.settings,
         release=release,
         dimensions=len(next(iter(users.values()))),
         known_at=known_at,
-        users=computation(USER_EMBEDDING, users),
-        items=computation(ITEM_EMBEDDING, items),
-        erasures=shop.journal.erasures(),
+        erasures=erasures,
+        **rows,
     )

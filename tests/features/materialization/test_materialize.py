@@ -185,6 +185,23 @@ def test_erasure_leaves_no_trace_and_is_not_undone(shop):
     assert shop.traces("forget_me") == shop.traces("a secret") == []
 
 
+def test_vectors_made_before_an_erasure_are_not_published_after_it(shop):
+    def erase():
+        erase_user(shop.spec, shop.settings, "forget_me")
+
+    vectors = {"forget_me": [3, 4]}, {"a": [0, 1]}
+    assert publish_vectors(shop, "1", at(10), *vectors, before_publishing=erase) is None
+    assert shop.traces("forget_me") == []
+
+
+def test_an_items_events_are_counted_over_completed_days(shop):
+    end = 30 * 86_400
+    times = [end - days * 86_400 + second for days in (28, 7, 1, 0) for second in (-1, 0)]
+    shop.materialize([("ann", "a", time) for time in times], end + 1)
+    for name, count in {"events_1d": 2, "events_7d": 4, "events_28d": 6, "events_ever": 7}.items():
+        assert shop.offline(end + 1, "item_popularity", name, "item_id")["a"] == count
+
+
 @pytest.mark.slow
 def test_erasure_outlives_the_database(tmp_path, redis_url, unregistered):
     shop = Shop(Settings(home=tmp_path))
