@@ -1,4 +1,4 @@
-# The full stack on real services, for one spec. docs/deployment.md says how to start it.
+# The full stack on real services, for one spec. docs/compose.md says how to start it.
 name: twotower
 
 x-private: &private

@@ -1,13 +1,16 @@
 """Where state lives, and which real services stand in for the embedded ones."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from twotower_core.redaction import remember_address, remember_token
 from twotower_core.spec import Spec
+
+if TYPE_CHECKING:
+    from twotower_core.runtime.storage import Storage
 
 Secret = Annotated[str | None, Field(repr=False), AfterValidator(remember_address)]
 Token = Annotated[str | None, Field(repr=False), AfterValidator(remember_token)]
@@ -45,6 +48,12 @@ class Settings(BaseSettings):
         folder = self.home.joinpath(*parts)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
+
+    def storage(self, *parts: str) -> "Storage":
+        """A folder of durable files: under `TWOTOWER_STORAGE_URI`, or else in the home."""
+        from twotower_core.runtime.storage import Storage
+
+        return Storage(self.storage_uri or str(self.folder())) / "/".join(parts)
 
     def state(self, spec: Spec) -> Path:
         """The folder of the small files that a spec keeps from one run to the next."""

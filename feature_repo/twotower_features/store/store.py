@@ -36,8 +36,7 @@ class EventStore:
 
     @classmethod
     def of(cls, spec: Spec, settings: Settings) -> Self:
-        root = Storage(settings.storage_uri or str(settings.home))
-        return cls(root / "events" / spec.slug, settings.state(spec))
+        return cls(settings.storage("events", spec.slug), settings.state(spec))
 
     @contextmanager
     def using(self, *, to_commit: bool = False) -> Iterator[Self]:
