@@ -2,7 +2,7 @@
 
 import ipaddress
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import requests
@@ -35,6 +35,20 @@ class Family:
 
 def is_loopback(address):
     return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
+@contextmanager
+def stalled(pid):
+    """Stop a process and its descendants for a block: its connections stay open, unanswered."""
+    parent = psutil.Process(pid)
+    family = [parent, *parent.children(recursive=True)]
+    try:
+        for process in family:
+            process.suspend()
+        yield
+    finally:
+        for process in family:
+            process.resume()
 
 
 def edit_spec(path, **sections):
