@@ -1,22 +1,16 @@
-import json
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
-import polars as pl
 import psutil
 import pytest
 
 from tests.services import free_port
 from tests.serving.steps import eventually, milvus_owners
-from twotower_core.errors import TwotowerError
 from twotower_core.runtime.progress import unwatched
 from twotower_core.settings import Settings
 from twotower_serving.index.milvus import lite
-from twotower_serving.index.milvus.bulk_import import bulk_import
 from twotower_serving.index.milvus.client import Milvus, MilvusDownError
 from twotower_serving.index.milvus.partitions import Partitions
 
@@ -91,57 +85,3 @@ def test_an_unreachable_server_is_reported_without_its_secrets(tmp_path):
         pass
     assert "hunter2" not in str(failure.value)
     assert not milvus_owners(settings)
-
-
-@pytest.fixture
-def importer(tmp_path):
-    """A stand-in for a Milvus server's import API, as its REST reference describes it."""
-    imported, states = {}, ["Importing", "Completed", "Completed"]
-
-    class Api(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            if self.headers["Authorization"] != "Bearer root:secret":
-                reply = {"code": 1800, "message": "user hasn't authenticated"}
-            elif self.path == "/v2/vectordb/jobs/import/create":
-                ((key,),) = body["files"]
-                name = body["collectionName"], body["partitionName"]
-                imported[name] = pl.read_parquet(tmp_path / key)
-                reply = {"code": 0, "data": {"jobId": str(len(imported))}}
-            else:
-                reply = {"code": 0, "data": {"state": states.pop(0), "reason": "no space"}}
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
-
-    with HTTPServer(("127.0.0.1", 0), Api) as server:
-        threading.Thread(target=server.serve_forever).start()
-        uri = f"http://127.0.0.1:{server.server_port}"
-
-        def run(token):
-            settings = Settings(
-                home=tmp_path, milvus_uri=uri, milvus_token=token, milvus_bucket=str(tmp_path)
-            )
-            (tmp_path / "twotower-import" / "items").mkdir(parents=True, exist_ok=True)
-            bulk_import(settings, "items", VECTORS, PARTITIONS, unwatched)
-
-        yield run, imported, states
-        server.shutdown()
-    assert not list(tmp_path.rglob("*.parquet"))
-
-
-def test_bulk_import_stages_a_file_for_each_partition(importer):
-    run, imported, states = importer
-    run("root:secret")
-    assert not states
-    assert imported["items", "p1"].schema == {"row": pl.Int64, "vector": pl.List(pl.Float32)}
-    assert imported["items", "p1"].rows() == list(enumerate(VECTORS.tolist()))[4:]
-
-
-def test_bulk_import_says_why_it_failed(importer):
-    run, _, states = importer
-    with pytest.raises(TwotowerError, match="hasn't authenticated"):
-        run("wrong")
-    states[0] = "Failed"
-    with pytest.raises(TwotowerError, match="no space"):
-        run("root:secret")

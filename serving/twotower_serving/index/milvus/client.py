@@ -8,6 +8,7 @@ from typing import Self
 
 import grpc
 import numpy as np
+import pyarrow as pa
 from pymilvus import DataType, MilvusClient, MilvusException
 
 from twotower_core.arrays import Floats, Ints
@@ -67,7 +68,10 @@ class Milvus:
             self.client.create_partition(draft, partition, timeout=_WORK_SECONDS)
 
         if self.settings.milvus_uri and self.settings.milvus_bucket:
-            bulk_import(self.settings, draft, vectors, partitions, progress)
+            column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+            table = pa.table({"row": np.arange(len(vectors)), "vector": column})
+            batches = ((partition, table[rows.start : rows.stop]) for partition, rows in partitions)
+            bulk_import(self.settings, draft, batches, len(vectors), progress)
         else:
             self._insert(draft, vectors, partitions, progress)
         if (stored := self.count(draft)) != len(vectors):
