@@ -1,8 +1,17 @@
-"""File locks, which the kernel releases however their holder ends, `kill -9` included."""
+"""File locks, and the check that stops a writer whose lease on a lock elsewhere has run out.
+
+The kernel releases a file lock however its holder ends, `kill -9` included. The file is opened to
+read and to write, since NFS asks the first of a shared lock and the second of an exclusive one.
+"""
 
 import fcntl
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+_lease_checks: dict[Callable[[], None], int] = {}  # With the thread that took each lease.
 
 
 def lock(path: Path, *, shared: bool = False) -> BinaryIO:
@@ -29,3 +38,20 @@ def is_free(path: Path, *, shared: bool = False) -> bool:
     if file:
         file.close()
     return file is not None
+
+
+@contextmanager
+def under_lease(check: Callable[[], None]) -> Iterator[None]:
+    """A block in which `check_leases` calls `check` in this thread."""
+    _lease_checks[check] = threading.get_ident()
+    try:
+        yield
+    finally:
+        del _lease_checks[check]
+
+
+def check_leases() -> None:
+    """Raise if this thread has lost a lease. Call it before changing what a lock may guard."""
+    for check, thread in _lease_checks.copy().items():
+        if thread == threading.get_ident():
+            check()

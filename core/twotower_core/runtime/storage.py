@@ -4,62 +4,99 @@ Asked to make a folder, an object store's client looks for the bucket and, if it
 create it. Object stores have no folders, so here they are never asked.
 """
 
+import json
 import os
 import posixpath
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from twotower_core.errors import TwotowerError
-from twotower_core.runtime.files import atomic
+from twotower_core.runtime.files import DRAFT_PREFIX, atomic
+from twotower_core.runtime.locks import check_leases
 
 _OBJECT_STORES = {"s3", "gs", "abfs"}
+_CONTENTS = ".contents"  # The names of an uploaded folder's files. It is written last.
+
+_SILENCE_S, _ATTEMPTS, _SLOWEST_BYTES_A_SECOND = 10, 3, 250_000
+_S3_OPTIONS = {
+    "max_concurrency": 1,  # One request reads a file, so it cannot be replaced halfway.
+    "config_kwargs": {
+        "read_timeout": _SILENCE_S,
+        "retries": {"mode": "standard", "total_max_attempts": _ATTEMPTS},
+        # Some S3 servers send a part of an object with the checksum of the whole.
+        "response_checksum_validation": "when_required",
+    },
+}
+
+
+class StorageError(TwotowerError):
+    """The storage cannot be read or written just now."""
 
 
 @dataclass(frozen=True)
 class Storage:
-    """Files by name. A reader finds a file whole or not at all."""
+    """Files by name. A reader finds a file whole or not at all.
+
+    In an object store, any method may raise `StorageError`; on this machine, `OSError`.
+    """
 
     url: str = field(repr=False)
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(f"{self.url.rstrip('/')}/{name}")
 
+    @property
+    def path(self) -> Path | None:
+        """The folder, if it is on this machine or mounted on it."""
+        folder = self.url.removeprefix("file://")
+        return None if "://" in folder else Path(folder).expanduser().absolute()
+
     def write(self, name: str, content: bytes | memoryview, *, durable: bool = True) -> None:
+        check_leases()
+        if self.path:
+            with atomic(self.path / name) as draft, draft.open("wb") as file:
+                file.write(content)
+                if durable:
+                    file.flush()
+                    os.fdatasync(file)
+            return
         with self._reaching() as (system, root):
-            if isinstance(system, LocalFileSystem):
-                with atomic(Path(root, name)) as draft, draft.open("wb") as file:
-                    file.write(content)
-                    if durable:
-                        file.flush()
-                        os.fdatasync(file)
-            else:
-                make_folder(system, posixpath.dirname(f"{root}/{name}"))
-                system.pipe_file(f"{root}/{name}", bytes(content))
+            make_folder(system, posixpath.dirname(f"{root}/{name}"))
+            system.pipe_file(f"{root}/{name}", bytes(content), **_deadline(system, len(content)))
 
     def read(self, name: str) -> bytes:
         with self._reaching() as (system, root):
             content: bytes = system.cat_file(f"{root}/{name}")
             return content
 
+    def read_if_exists(self, name: str) -> bytes | None:
+        with self._reaching() as (system, root), suppress(FileNotFoundError):
+            content: bytes = system.cat_file(f"{root}/{name}")
+            return content
+        return None
+
+    def exists(self, name: str) -> bool:
+        """Whether there is a file or a folder of this name."""
+        with self._reaching() as (system, root):
+            return bool(system.exists(f"{root}/{name}"))
+
     def path_or_content(self, name: str) -> Path | bytes:
         """A file as polars reads it: by its path on this machine, or else from its bytes."""
-        with self._reaching() as (system, root):
-            return Path(root, name) if isinstance(system, LocalFileSystem) else self.read(name)
+        return self.path / name if self.path else self.read(name)
 
     @contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
         """A file of which only what is read is fetched."""
-        # Some S3 servers send a part of an object with the checksum of the whole.
-        options = {"config_kwargs": {"response_checksum_validation": "when_required"}}
         with (
-            self._reaching(**options if self.url.startswith("s3") else {}) as (system, root),
+            self._reaching() as (system, root),
             system.open(f"{root}/{name}", "rb", cache_type="none") as file,
         ):
             yield file
@@ -69,29 +106,82 @@ class Storage:
         with self._reaching() as (system, root):
             return [path.removeprefix(root).lstrip("/") for path in system.find(root)]
 
+    def children(self) -> list[str]:
+        """The names of the files and folders just below, in order, less drafts."""
+        with self._reaching() as (system, root), suppress(FileNotFoundError):
+            paths = [path.rstrip("/") for path in system.ls(root, detail=False)]
+            names = (posixpath.basename(path) for path in paths if path != root)
+            return sorted(name for name in names if not name.startswith(DRAFT_PREFIX))
+        return []
+
+    def put_folder(self, source: Path) -> None:
+        """Make this an immutable copy of a folder, unless it is one already."""
+        check_leases()
+        if self.has_folder():
+            return
+        if self.path:
+            with atomic(self.path) as draft:
+                shutil.copytree(source, draft)
+            return
+        files = [file.relative_to(source) for file in source.rglob("*") if file.is_file()]
+        for file in files:
+            self._upload(source / file, file.as_posix())
+        self.write(_CONTENTS, json.dumps([file.as_posix() for file in files]).encode())
+
+    def has_folder(self) -> bool:
+        """Whether a `put_folder` has finished here."""
+        return self.path.is_dir() if self.path else self.exists(_CONTENTS)
+
+    def local_copy(self, cache: Path) -> Path:
+        """What `put_folder` put here: the folder itself, or a copy at `cache` that is made once."""
+        if self.path:
+            return self.path
+        if not cache.exists():
+            with atomic(cache) as draft:
+                draft.mkdir()
+                for name in json.loads(self.read(_CONTENTS)):
+                    self._download(name, draft / name)
+        return cache
+
     def remove(self, names: Iterable[str]) -> None:
         with self._reaching() as (system, root):
             for name in names:
+                check_leases()
                 with suppress(FileNotFoundError):
                     system.rm_file(f"{root}/{name}")
 
     def clear(self) -> None:
         """Delete the folder and all that is in it, if it is there."""
+        self.remove([_CONTENTS])
         with self._reaching() as (system, root), suppress(FileNotFoundError):
             system.rm(root, recursive=True)
 
+    def _upload(self, file: Path, name: str) -> None:
+        check_leases()
+        with self._reaching() as (system, root):
+            make_folder(system, posixpath.dirname(f"{root}/{name}"))
+            system.put_file(str(file), f"{root}/{name}", **_deadline(system, file.stat().st_size))
+
+    def _download(self, name: str, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with self._reaching() as (system, root):
+            system.get_file(f"{root}/{name}", str(file))
+
     @contextmanager
-    def _reaching(self, **options: object) -> Iterator[tuple[AbstractFileSystem, str]]:
-        if "://" not in self.url:
-            yield LocalFileSystem(), str(Path(self.url).expanduser().absolute())
+    def _reaching(self) -> Iterator[tuple[AbstractFileSystem, str]]:
+        if self.path:
+            yield LocalFileSystem(), str(self.path)
             return
         try:
+            options = _S3_OPTIONS if self.url.startswith("s3") else {}
             system, root = url_to_fs(self.url, use_listings_cache=False, **options)
+            if options:
+                system.retries = 1  # It would multiply botocore's attempts.
             yield system, root.rstrip("/")
         except TwotowerError:
             raise
         except Exception as error:  # Each store has errors of its own, which may quote secrets.
-            raise TwotowerError(
+            raise StorageError(
                 f"Cannot use TWOTOWER_STORAGE_URI ({type(error).__name__}). Check the address and "
                 "the credentials. S3 needs twotower's `s3` extra."
             ) from None
@@ -102,3 +192,9 @@ def make_folder(system: AbstractFileSystem, path: str) -> None:
     protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
     if _OBJECT_STORES.isdisjoint(protocols):
         system.makedirs(path, exist_ok=True)
+
+
+def _deadline(system: AbstractFileSystem, size: int) -> dict[str, Any]:
+    """The option that ends an upload, which no socket's timeout does while it is being sent."""
+    seconds = _ATTEMPTS * _SILENCE_S + size / _SLOWEST_BYTES_A_SECOND
+    return {"timeout": seconds} if system.async_impl else {}
