@@ -29,7 +29,6 @@ from twotower_training.examples.dataset import Examples
 from twotower_training.examples.preparation import prepare
 from twotower_training.loop import TrainedModel, train
 from twotower_training.loss import forward, softmax_loss
-from twotower_training.optimizer import NETWORK_RATE
 from twotower_training.trainer import Trainer
 
 Steps = Callable[[list[BatchPlan]], object]
@@ -43,7 +42,8 @@ def ours(trainer: Trainer, until: int) -> Iterator[Steps]:
 @contextmanager
 def plain(trainer: Trainer, until: int, dropout: float | None = None) -> Iterator[Steps]:
     towers, examples, random = trainer.towers.train(), trainer.examples, np.random.default_rng(0)
-    adam = torch.optim.Adam([*towers.parameters(), towers.table.requires_grad_()], NETWORK_RATE)
+    weights = [*towers.parameters(), towers.table.requires_grad_()]
+    adam = torch.optim.Adam(weights, examples.settings.learning_rate)
 
     def bags(table, rows, offsets, weights):
         return F.embedding_bag(rows, table, offsets[:-1], mode="sum", per_sample_weights=weights)

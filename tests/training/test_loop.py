@@ -1,6 +1,4 @@
 import shutil
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -9,50 +7,24 @@ import torch
 
 from tests.services import ROOT
 from tests.training.evaluation.markets import day, market_of
+from tests.training.searches import DISHES, ITEMS, searches, top_dishes
 from twotower_core.data.clock import to_micros
 from twotower_core.data.dataset import Dataset
-from twotower_core.data.history import History
 from twotower_core.data.market import Market
 from twotower_core.model.popularity import Popularity
 from twotower_core.model.towers import Towers
 from twotower_core.model.vocabulary import ITEM_ID
 from twotower_core.release_manifest import Ablation
-from twotower_core.spec import Spec
 from twotower_core.spec.learning import Model
 from twotower_training import loop
 from twotower_training.examples.dataset import Examples
 from twotower_training.examples.preparation import prepare
 from twotower_training.loop import TrainedModel, fit, train
 
-DISHES = ["pizza", "sushi", "tacos", "curry"]
-ITEMS = [{"id": dish, "item.menu": f"fresh {dish}"} for dish in DISHES]
-TABLES = {
-    "events": {"path": "-", "user": "u", "item": "i", "time": "t", "query": "q", "session": "s"},
-    "items": {"path": "-", "id": "id", "features": {"menu": "text"}},
-}
-
 
 @pytest.fixture(autouse=True)
 def two_passes(monkeypatch):
     monkeypatch.setattr(loop, "MOST_PASSES", 2)
-
-
-def searches(count=96, items=ITEMS, **sections):
-    """Twelve users over four days. Each session orders the dish that it searched for."""
-    dishes = np.random.default_rng(0).choice([item["id"] for item in items], count)
-    events = [
-        (f"user {n % 12}", dish, n * 4 // count, {"query": dish, "session": str(n)})
-        for n, dish in enumerate(dishes.tolist())
-    ]
-    spec = Spec.parse({"name": "test", **TABLES, **sections}, Path())
-    return Market(spec, Dataset.of(spec, market_of(events).dataset.events, pl.from_dicts(items)))
-
-
-def top_dishes(release, market, **columns):
-    requests = replace(market.sessions.requests.take(np.arange(4)), columns=columns)
-    items = release.embed_items(market.catalogue, Popularity.of(market, market.end))
-    queries = release.embed_queries(market.catalogue, items, requests, History.empty(4))
-    return market.catalogue.ids.gather((queries.vectors @ items.vectors.T).argmax(1)).to_list()
 
 
 def assert_same(one, other):

@@ -22,8 +22,7 @@ from twotower_training.examples.blocks import Block
 from twotower_training.examples.dataset import BlockPlan, Examples
 from twotower_training.logq import Sampler, in_batch_chance, log_q
 
-BATCHES_IN_POOL = 4
-NEGATIVES = 768
+BATCHES_IN_POOL = 4  # With the largest `training.batch_size`, picks just fit in 16 bits.
 OUT_OF_REACH_WEIGHT = 0.01
 NEW_WEIGHT = 1.3  # Items new to the user are the harder part, and the one that teaches taste.
 MASKED = -1e4
@@ -161,4 +160,4 @@ def _sampler(examples: Examples, period: int, requests: Requests) -> Sampler:
         near = cells.covering(requests.points[::8], requests.max_km[::8])
         near = near if len(near) else np.arange(len(cells.centre))
         starts, stops = cells.offsets[near], cells.offsets[near + 1]
-    return Sampler(examples.timeline.sampling[period], starts, stops, NEGATIVES)
+    return Sampler(examples.timeline.sampling[period], starts, stops, examples.settings.negatives)

@@ -1,9 +1,9 @@
 """The training loop. It knows nothing of Ray, and joins a process group if there is one.
 
 A pass goes through the log in order of time, so the model is always predicting sessions later
-than those it has just learned from, as it will when served. Passes repeat while they improve the
-last period before the split. The best then goes on through that period, which gives the scored
-model, and through the rest of the log, which gives the final one.
+than those it has just learned from, as it will when served. Unless the spec counts them, passes
+repeat while they improve the last period before the split. The best then goes on through that
+period, which gives the scored model, and through the rest of the log, which gives the final one.
 """
 
 import time
@@ -119,13 +119,13 @@ def _passes(
     resume_from: Path | None,
     on_checkpoint: Callable[[Path], None] | None,
 ) -> list[CurvePoint]:
-    """Learn from the periods before `cut` until it stops paying, and end at the best pass."""
-    times = trainer.examples.timeline.times
+    """Learn from the periods before `cut`, pass after pass, and end at the best pass."""
+    times, fixed = trainer.examples.timeline.times, trainer.examples.settings.passes
     periods = range(min(_first_period(trainer.examples), cut - 1), cut)
     check = trainer.plan(range(split - 1, split))[:CHECK_STEPS]
     steps = len(trainer.plan(periods))
     legs = np.array_split(np.arange(steps), min(2 + steps // LEG_STEPS, steps))
-    passes = np.clip(MOST_BATCHES // (steps * distributed.count()), 1, MOST_PASSES)
+    passes = fixed or np.clip(MOST_BATCHES // (steps * distributed.count()), 1, MOST_PASSES)
     rates = np.linspace(*RATES[:2], steps)
 
     curve, best = _resume(trainer, resume_from) if resume_from else ([], trainer.state())
@@ -135,17 +135,17 @@ def _passes(
             loss = trainer.train([plans[at] for at in leg], rates[leg], int(times[cut]), dropout)
             validation = trainer.validate(check, int(times[split]))
             curve.append(CurvePoint(trainer.sessions_seen, loss, validation))
-            expected = min(max(number + 1, 2), passes) * len(legs) + 1
+            expected = (fixed or min(max(number + 1, 2), passes)) * len(legs) + 1
             progress(len(curve), expected, f"pass {number + 1}, validation loss {validation:.3f}")
             if on_checkpoint:
                 _checkpoint(trainer, curve, best, on_checkpoint)
-        if number:
-            now, before = curve[-1].validation, curve[-1 - len(legs)].validation
-            if distributed.agreed(now > before, trainer.device):
-                trainer.restore(best)
-            if distributed.agreed(now >= before * (1 - WORTHWHILE), trainer.device):
-                break
-        best = trainer.state()
+        *earlier, now = (point.validation for point in curve[len(legs) - 1 :: len(legs)])
+        lowest = min(earlier, default=np.inf)
+        if distributed.agreed(now <= lowest, trainer.device):
+            best = trainer.state()
+        if not fixed and distributed.agreed(now >= lowest * (1 - WORTHWHILE), trainer.device):
+            break
+    trainer.restore(best)
     return curve
 
 

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from twotower_core.model.towers import Towers
+from twotower_core.spec.learning import Training
 
-NETWORK_RATE = 0.004
-TABLE_RATE = 0.07
 _PRIOR_EVIDENCE = 0.15  # Keeps a faint first gradient from moving a row by a whole step.
 _BETAS = (0.9, 0.99)
 
@@ -14,8 +13,8 @@ _BETAS = (0.9, 0.99)
 class Optimizer:
     """Updates the towers. The networks' weights become views of one vector, for speed."""
 
-    def __init__(self, towers: Towers) -> None:
-        self.towers = towers
+    def __init__(self, towers: Towers, settings: Training) -> None:
+        self.towers, self.settings = towers, settings
         self.parameters = list(towers.parameters())
         self.weights = torch.nn.utils.parameters_to_vector(self.parameters).detach()
         torch.nn.utils.vector_to_parameters(self.weights, self.parameters)
@@ -44,10 +43,10 @@ class Optimizer:
         self.square.lerp_(networks.square(), 1 - _BETAS[1])
         unbiased = (1 - _BETAS[1] ** steps) ** 0.5 / (1 - _BETAS[0] ** steps)
         spread = self.square.sqrt().add_(1e-8)
-        self.weights.addcdiv_(self.mean, spread, value=-rate * NETWORK_RATE * unbiased)
+        step = rate * self.settings.learning_rate * unbiased
+        self.weights.addcdiv_(self.mean, spread, value=-step)
 
         self.towers.evidence.index_add_(0, rows, row_gradient.square().mean(1))
         spread = self.towers.evidence[rows].add_(_PRIOR_EVIDENCE).sqrt_()
-        self.towers.table.index_add_(
-            0, rows, row_gradient / spread[:, None], alpha=-rate * TABLE_RATE
-        )
+        step = rate * self.settings.embedding_learning_rate
+        self.towers.table.index_add_(0, rows, row_gradient / spread[:, None], alpha=-step)

@@ -28,11 +28,12 @@ class Trainer:
         self.examples = examples
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.towers = deepcopy(examples.start.towers).to(self.device)
-        self.optimizer = Optimizer(self.towers)
+        self.optimizer = Optimizer(self.towers, examples.settings)
         self.seed = examples.settings.seed
         split = examples.timeline.split
         sessions = sum(sum(block.sessions) for block in examples.blocks if block.period < split)
-        self.batch_size = int(np.clip(sessions // STEPS_WANTED, *BATCH_SIZES))
+        by_log = int(np.clip(sessions // STEPS_WANTED, *BATCH_SIZES))
+        self.batch_size = examples.settings.batch_size or by_log
         self.sessions_seen = 0
 
     def plan(self, periods: range, number: int = 0) -> list[BatchPlan]:
@@ -84,5 +85,8 @@ class Trainer:
                 self.optimizer.step(distributed.total(networks), *table, float(rates[step]))
         total, weight = distributed.total(sums).tolist()
         if not np.isfinite(total):
-            raise TwotowerError("Training diverged. Try another `training.seed` or `similarity`.")
+            raise TwotowerError(
+                "Training diverged. Lower `training.learning_rate` and "
+                "`training.embedding_learning_rate`, or try another `model.similarity`."
+            )
         return float(total / weight) if weight else 0.0

@@ -32,3 +32,13 @@ class Training(StrictModel):
     """About the most sessions to learn from on each side of the split. Others count as history."""
     warm_start: bool = False
     """Start a retrain from the champion's weights."""
+    learning_rate: float = Field(default=0.004, gt=0, le=1)
+    """Adam's rate for the networks, at the start of a pass."""
+    embedding_learning_rate: float = Field(default=0.07, gt=0, le=10)
+    """Adagrad's rate for the embedding table, at the start of a pass."""
+    passes: int | None = Field(default=None, ge=1)
+    """How many times to go through the log. Left out, training stops when a pass gains little."""
+    negatives: int = Field(default=768, ge=1, le=65_536)
+    """How many items are drawn as negatives for a batch, beside those that its sessions chose."""
+    batch_size: int | None = Field(default=None, ge=1, le=8192)
+    """The most sessions in one worker's batch. Left out, 32 to 256 by the size of the log."""
