@@ -6,6 +6,7 @@ import time
 import pytest
 import redis
 
+from tests.services import free_port
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.locks import hold, try_hold
@@ -113,3 +114,14 @@ def test_a_block_that_lost_its_lease_fails_at_its_end(spec, separate):
 
     with pytest.raises(StoreDownError, match="lost the lock"):
         outlast_an_emptied_redis()
+
+
+def test_only_what_asks_to_goes_on_while_redis_is_down(spec, tmp_path, caplog):
+    home = Settings(home=tmp_path)
+    shared = {"redis_url": f"redis://127.0.0.1:{free_port()}", "storage_uri": str(tmp_path)}
+    down = home.model_copy(update=shared)
+    with pytest.raises(StoreDownError, match="for the lock `writer`"), hold(spec, down, "writer"):
+        pass
+    with hold(spec, down, "writer", despite_outage=True):
+        assert not is_free(spec, home)
+    assert "other machines" in caplog.text
