@@ -30,6 +30,8 @@ class Serving(StrictModel):
     """Where candidates come from."""
     log: bool = False
     """Record every answer in Parquet files."""
+    log_days: int | None = Field(default=None, ge=1)
+    """Days of the served log to keep. By default all are kept."""
     publish_embeddings: bool = True
     """Publish user and item vectors as Feast features and Parquet files."""
 

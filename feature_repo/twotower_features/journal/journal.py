@@ -95,6 +95,10 @@ class Journal:
             self._closed = version, frozenset(self._database.members(CLOSED))
         return self._closed[1]
 
+    def probe_write(self) -> None:
+        """Make a write that means nothing, to learn whether the database takes any."""
+        self._database.set_note("probed", uuid.uuid4().hex)
+
     def erase(self, user: str) -> None:
         """Drop a user's entries and online values, and refuse new entries. A hash stays."""
         self.leave_sqlite()

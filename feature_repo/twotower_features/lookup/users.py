@@ -66,7 +66,7 @@ class UserStore:
 
     def __init__(self, spec: Spec, settings: Settings) -> None:
         self._database = open_database(spec, settings, _TIMEOUT_S)
-        self._journal = Journal(spec, settings)
+        self.journal = Journal(spec, settings)
         self._last_plan: _Plan | None = None
 
     def read(
@@ -140,7 +140,7 @@ class UserStore:
             plan = self._last_plan = None
 
     def _plan(self, signature: Signature) -> _Plan:
-        self._journal.catch_up()
+        self.journal.catch_up()
         notes, keys = self._database.notes(NOTES), view_keys(signature)
         layout = Layout.of(notes)
         views = [view for key in keys if (view := layout.view(key))]

@@ -1,8 +1,9 @@
 """Feast's Redis layout: one hash for each entity, with a field for each feature of each view."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -25,6 +26,7 @@ from twotower_features.online.database import (
     user_prefix,
 )
 from twotower_features.online.feast_encoding import entity_key, entity_keys, entity_of, key_prefix
+from twotower_features.online.patience import patience
 from twotower_features.views import USER_ID, View
 
 _COMMANDS_A_TRIP = 1_000
@@ -44,9 +46,8 @@ def connection_pool(url: str, **options: Any) -> redis.ConnectionPool:
 
 class RedisDatabase(Database):
     def __init__(self, spec: Spec, url: str, timeout_s: float) -> None:
-        self._pool = connection_pool(
-            url, socket_timeout=timeout_s, socket_connect_timeout=timeout_s, protocol=2
-        )
+        self._pool = cache(partial(_limited_pool, url, timeout_s))
+        self._pool(math.inf)  # This refuses a malformed address.
         self._project = spec.slug.encode()
         self._ours = f"twotower:{spec.slug}:"
         self._notes = self._ours + "notes"
@@ -169,8 +170,9 @@ class RedisDatabase(Database):
 
     def _round_trip(self, commands: list[Command]) -> list[Any]:
         """A pipeline, without the cost that redis-py's adds to each command."""
+        pool = self._pool(patience(math.inf))
         try:
-            connection = self._pool.get_connection()
+            connection = pool.get_connection()
             try:
                 connection.send_packed_command(connection.pack_commands(commands))
                 return [connection.read_response() for _ in commands]
@@ -178,9 +180,18 @@ class RedisDatabase(Database):
                 connection.disconnect()  # Unread replies would go to its next user.
                 raise
             finally:
-                self._pool.release(connection)
+                pool.release(connection)
         except redis.RedisError as error:
             raise _down(error) from error
+
+
+def _limited_pool(url: str, timeout_s: float, limit_s: float) -> redis.ConnectionPool:
+    """Connections that wait as long as the URL says, or else `timeout_s`, but within a limit."""
+    pool = connection_pool(url, protocol=2)
+    options = pool.connection_kwargs
+    for name in ("socket_timeout", "socket_connect_timeout"):
+        options[name] = min(options.get(name, timeout_s), limit_s)
+    return pool
 
 
 def _down(error: redis.RedisError) -> StoreDownError:

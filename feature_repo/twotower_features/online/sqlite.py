@@ -30,6 +30,7 @@ from twotower_features.online.database import (
     user_prefix,
 )
 from twotower_features.online.feast_encoding import entity_key, entity_keys, entity_of, key_prefix
+from twotower_features.online.patience import patience
 from twotower_features.views import USER_ID, View, all_views, repo_folder
 
 FILE = "online.db"
@@ -206,13 +207,17 @@ class SqliteDatabase(Database):
             raise StoreDownError(f"Cannot write to {self._path}: {error}.") from error
 
     def _connection(self) -> sqlite3.Connection:
-        if not hasattr(self._thread, "connection"):
-            self._thread.connection = self._connect()
-        connection: sqlite3.Connection = self._thread.connection
+        own, wait_s = self._thread, patience(_WRITER_WAIT_S)
+        if not hasattr(own, "connection"):
+            own.connection = self._connect(wait_s)
+        elif own.wait_s != wait_s:
+            own.connection.execute(f"PRAGMA busy_timeout = {round(wait_s * 1000)}")
+        own.wait_s = wait_s
+        connection: sqlite3.Connection = own.connection
         return connection
 
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, _WRITER_WAIT_S, isolation_level="IMMEDIATE")
+    def _connect(self, wait_s: float) -> sqlite3.Connection:
+        connection = sqlite3.connect(self._path, wait_s, isolation_level="IMMEDIATE")
         (found,) = connection.execute("PRAGMA user_version").fetchone()
         refuse_newer(found)
         tables = (_VIEW_TABLE.format(f"{self._project}_{view.name}") for view in self._views)

@@ -3,21 +3,25 @@
 import gc
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
 import orjson
-from fastapi import APIRouter, FastAPI, Response
-from fastapi.concurrency import run_in_threadpool
+from fastapi import APIRouter, FastAPI
 from fastapi_offline import FastAPIOffline
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.runtime.threads import one_thread
 from twotower_serving.api.auth import Auth
-from twotower_serving.api.json_route import JsonRoute, problem
+from twotower_serving.api.bodies import Bodies
+from twotower_serving.api.health import Health
+from twotower_serving.api.json_route import PROBLEMS, JsonRoute, problem
 from twotower_serving.api.metrics import Metrics
+from twotower_serving.api.probes import add_probes
+from twotower_serving.api.reads import Reads
 from twotower_serving.api.served_log import ServedLog
+from twotower_serving.api.writes import Writes
 from twotower_serving.explorer.routes import explorer_router
 from twotower_serving.retrieval.reloader import ReleaseReloader
 from twotower_serving.retrieval.request_encoding import live_event
@@ -33,10 +37,7 @@ from twotower_serving.retrieval.requests import (
 )
 from twotower_serving.retrieval.responses import (
     ClosedItems,
-    Degradation,
-    ErrorResponse,
     Feed,
-    Readiness,
     Vectors,
     WriteResponse,
     request_id,
@@ -44,24 +45,15 @@ from twotower_serving.retrieval.responses import (
 from twotower_serving.retrieval.retriever import Retriever
 
 _FIRST_LOAD_SECONDS = 30  # After this the server answers /healthz while it goes on loading.
-_PROBLEMS: dict[int | str, dict[str, Any]] = {
-    status: {"model": ErrorResponse, "description": meaning}
-    for status, meaning in {
-        401: "The API key is missing or wrong.",
-        403: "The call comes from another origin's page.",
-        413: "The body is too large.",
-        415: "The body is not sent as JSON.",
-        422: "The request is at fault.",
-        503: "No release is loaded yet, or a store that the route needs is down.",
-    }.items()
-}
 
 _Response = TypeVar("_Response", Feed, Vectors)
 
 
 def create_app(reloader: ReleaseReloader, several_workers: bool = False) -> FastAPI:
     spec, settings = reloader.spec, reloader.settings
-    metrics = Metrics(reloader, several_workers)
+    reads, writes = Reads(), Writes(reloader.features, settings)
+    health = Health(reloader, reads, writes)
+    metrics = Metrics(health, several_workers)
     served = ServedLog(spec, settings, reloader.alias) if spec.serving.log else None
 
     @asynccontextmanager
@@ -69,6 +61,7 @@ def create_app(reloader: ReleaseReloader, several_workers: bool = False) -> Fast
         with ExitStack() as running:
             running.enter_context(one_thread())  # It is workers that use the cores.
             running.enter_context(reloader.following(_FIRST_LOAD_SECONDS))
+            running.callback(writes.close)
             if served:
                 running.enter_context(served.writing())
             gc.freeze()  # A full collection would walk all that the libraries have imported.
@@ -81,12 +74,13 @@ def create_app(reloader: ReleaseReloader, several_workers: bool = False) -> Fast
         swagger_ui_parameters={"validatorUrl": None},
         lifespan=lifespan,
     )
-    app.state.metrics = metrics
+    app.state.metrics, app.state.bodies = metrics, Bodies()
     app.add_middleware(Auth, api_key=settings.api_key)
     app.add_exception_handler(TwotowerError, problem)
-    _add_reads(app.router, reloader, metrics, served)
-    _add_writes(app.router, reloader)
-    _add_probes(app.router, reloader, metrics)
+    app.add_exception_handler(TimeoutError, problem)
+    _add_reads(app.router, reloader, reads, metrics, served)
+    _add_writes(app.router, reloader, writes)
+    add_probes(app.router, health, metrics)
     app.include_router(explorer_router(reloader.retriever))
     if settings.api_key:
         description = app.openapi()
@@ -101,22 +95,29 @@ def _post(router: APIRouter, path: str, answer: type) -> Callable[[Callable[...,
         endpoint,
         methods=["POST"],
         response_model=answer,
-        responses=_PROBLEMS,
+        responses=PROBLEMS,
         route_class_override=JsonRoute,
     )
 
 
 def _add_reads(
-    router: APIRouter, reloader: ReleaseReloader, metrics: Metrics, served: ServedLog | None
+    router: APIRouter,
+    reloader: ReleaseReloader,
+    reads: Reads,
+    metrics: Metrics,
+    served: ServedLog | None,
 ) -> None:
     async def answer(
         method: Callable[[Retriever, AnyRequest], _Response], body: AnyRequest, in_thread: bool
     ) -> bytes:
         """One response, as JSON. A thread pays only for work that waits or may be long."""
-        retriever = reloader.retriever()
-        arguments = (retriever, body)
-        in_thread |= retriever.feast is not None
-        found = await run_in_threadpool(method, *arguments) if in_thread else method(*arguments)
+        in_thread |= reloader.retriever().feast is not None
+
+        def read() -> tuple[Retriever, _Response]:
+            retriever = reloader.retriever()  # One from before the wait may have been closed.
+            return retriever, method(retriever, body)
+
+        retriever, found = await reads.run(read, in_thread)
         found["degraded"] += reloader.faults
         metrics.answered(found)
         content = orjson.dumps(found)
@@ -144,8 +145,16 @@ def _add_reads(
         """The vector of a user's request, the vectors of some items, or both."""
         return await answer(Retriever.embed, body, in_thread=False)
 
+    @router.get("/v1/items/closed", responses=PROBLEMS)
+    async def closed_items() -> ClosedItems:
+        """The items that are closed through this API."""
+        closed = ClosedItems(item_ids=sorted(await reads.run(reloader.features.closed)))
+        if reloader.features.breaker.trouble:
+            closed["degraded"] = ["features"]
+        return closed
 
-def _add_writes(router: APIRouter, reloader: ReleaseReloader) -> None:
+
+def _add_writes(router: APIRouter, reloader: ReleaseReloader, writes: Writes) -> None:
     journal = reloader.features.journal
 
     def response(item_ids: list[str]) -> WriteResponse:
@@ -158,8 +167,16 @@ def _add_writes(router: APIRouter, reloader: ReleaseReloader) -> None:
         """Store events as the served release reads them; before there is one, as the spec does."""
         signature = loaded.signature if (loaded := reloader.loaded) else reloader.spec.signature
         entries = [live_event(event, signature.timezone) for event in events]
-        await run_in_threadpool(store, entries, signature)
+        await writes.run(partial(store, entries, signature))
         return response([event.item_id for event in events])
+
+    async def write_closures(item_ids: list[str], closed: bool) -> WriteResponse:
+        def write() -> None:
+            journal.set_closed(item_ids, closed)
+            reloader.features.closed()  # So they stand here even if the store now goes down.
+
+        await writes.run(write)
+        return response(item_ids)
 
     @_post(router, "/v1/events", WriteResponse)
     async def events(body: EventsRequest) -> WriteResponse:
@@ -176,45 +193,9 @@ def _add_writes(router: APIRouter, reloader: ReleaseReloader) -> None:
     @_post(router, "/v1/items/close", WriteResponse)
     async def close_items(body: ItemIdsRequest) -> WriteResponse:
         """Keep items out of every feed, from now until they are reopened here."""
-        await run_in_threadpool(journal.set_closed, body.item_ids, closed=True)
-        return response(body.item_ids)
+        return await write_closures(body.item_ids, closed=True)
 
     @_post(router, "/v1/items/reopen", WriteResponse)
     async def reopen_items(body: ItemIdsRequest) -> WriteResponse:
         """Undo a closure. The catalogue's own `available` and hours still apply."""
-        await run_in_threadpool(journal.set_closed, body.item_ids, closed=False)
-        return response(body.item_ids)
-
-    @router.get("/v1/items/closed", responses=_PROBLEMS)
-    def closed_items() -> ClosedItems:
-        """The items that are closed through this API."""
-        return {"item_ids": sorted(journal.closed())}
-
-
-def _add_probes(router: APIRouter, reloader: ReleaseReloader, metrics: Metrics) -> None:
-    @router.get("/healthz")
-    async def healthz() -> dict[str, str]:
-        """The process is alive."""
-        return {"status": "alive"}
-
-    @router.get("/readyz", responses={503: _PROBLEMS[503]})
-    async def readyz() -> Readiness:
-        """A release is loaded. A degraded server is still ready."""
-        retriever = reloader.retriever()
-        working: dict[Degradation, bool] = {
-            "features": reloader.features.working,
-            "feast": not retriever.feast or retriever.feast.working,
-            "milvus": retriever.search.working,
-        }
-        return {
-            "release": retriever.index.version,
-            "alias": reloader.alias,
-            "index": retriever.index.name,
-            "search": reloader.search,
-            "degraded": [fault for fault, works in working.items() if not works] + reloader.faults,
-        }
-
-    @router.get("/metrics", response_class=Response)
-    def prometheus_metrics() -> Response:
-        """Counts and latencies of all workers, in Prometheus's text format."""
-        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return await write_closures(body.item_ids, closed=False)

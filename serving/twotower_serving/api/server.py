@@ -23,6 +23,7 @@ from twotower_core.spec import Spec
 from twotower_core.spec.operations import SearchMode
 from twotower_serving.api import json_log
 from twotower_serving.api.auth import is_loopback
+from twotower_serving.api.protocol import LimitedProtocol
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -51,6 +52,7 @@ def serve(
         factory=True,
         workers=workers,
         lifespan="on",
+        http=LimitedProtocol,
         ws="none",
         log_config=json_log.CONFIG,
         access_log=False,

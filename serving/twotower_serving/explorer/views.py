@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from twotower_core.data.clock import to_datetime, to_micros, zones_at
 from twotower_core.data.history import History
 from twotower_features.lookup.users import UserFeatures
-from twotower_features.online.database import StoreDownError
 from twotower_serving.explorer.item_map import Area, Card, ItemMap, Place
 from twotower_serving.retrieval.requests import Id, RecommendRequest, SimilarRequest, TimeAndPlace
 from twotower_serving.retrieval.responses import Feed, Parts
@@ -155,20 +154,17 @@ def _suggestions(item_map: ItemMap, feed: Feed) -> list[ScoredCard]:
 
 def _regulars(retriever: Retriever) -> list[str]:
     """Some known users, those with the longest histories first."""
-    try:
-        users = retriever.users.sample(_USERS)
-    except StoreDownError:
-        return []
+    users = retriever.features.read(lambda: retriever.users.sample(_USERS)) or []
     events = np.diff(_history(retriever, users, datetime.now(UTC)).offsets)
     return [users[at] for at in np.argsort(-events, kind="stable")]
 
 
 def _history(retriever: Retriever, users: list[str], time: datetime) -> History:
-    index, at = retriever.index, np.full(len(users), to_micros(time))
-    try:
-        return retriever.users.read(users, at, index.catalogue, retriever.signature).history
-    except StoreDownError:
-        return UserFeatures.cold(len(users)).history
+    catalogue, at = retriever.index.catalogue, np.full(len(users), to_micros(time))
+    found = retriever.features.read(
+        lambda: retriever.users.read(users, at, catalogue, retriever.signature)
+    )
+    return (found or UserFeatures.cold(len(users))).history
 
 
 def _zone(retriever: Retriever, lat: float | None, lon: float | None) -> ZoneInfo:

@@ -144,6 +144,7 @@ def _within(seconds: float, function: Callable[..., _Result], *arguments: object
             result.set_exception(error)
 
     threading.Thread(target=call, daemon=True).start()
-    if not wait([result], seconds).done:
+    # In steps, so that a time in which this whole process stood still counts as only one.
+    if not any(wait([result], seconds / 10).done for _ in range(10)):
         raise _TooSlowError(f"The store of `users.feast` did not answer in {seconds:g} s.")
     return result.result()

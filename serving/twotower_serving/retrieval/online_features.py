@@ -2,30 +2,39 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from twotower_core.arrays import Ints
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
-from twotower_features.journal.journal import Journal, LiveEvent
+from twotower_features.journal.journal import LiveEvent
 from twotower_features.lookup.users import UserFeatures, UserStore
 from twotower_features.online.database import FeaturesMissingError, StoreDownError
+from twotower_features.online.patience import require_blocking, waiting_at_most
 from twotower_serving.index.index import Index
+from twotower_serving.retrieval.breaker import Breaker
 
-_RESPITE_SECONDS = 1.0  # After a failure, requests do not each wait for a time-out of their own.
+_READ_SECONDS = 1.0
+_CHECK_SECONDS = 1.0  # Between looks at whether the release's features are stored.
 
+_Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
 
 
 class OnlineFeatures:
-    """A process's connection to the online store, which outlasts releases."""
+    """A process's connection to the online store, which outlasts releases. Close it."""
 
     def __init__(self, spec: Spec, settings: Settings) -> None:
         self.users = UserStore(spec, settings)
-        self.journal = Journal(spec, settings)
+        self.journal = self.users.journal
+        self.breaker = Breaker(
+            waiting_at_most(_READ_SECONDS)(self._refresh),
+            tripped="Answering without users' features.",
+            recovered="The online store is back.",
+        )
         self._closed: frozenset[str] = frozenset()
-        self._failed_at: float | None = None
         self._signature: Signature | None = None  # Of the release that last asked for a user.
         self._missing = False
         self._checked_at = 0.0
@@ -33,54 +42,53 @@ class OnlineFeatures:
     @property
     def working(self) -> bool:
         """Whether the store answers, and has features for the release that is being served."""
-        return self._failed_at is None and not self._missing
+        return self.breaker.trouble is None and not self._missing
+
+    def read(self, call: Callable[[], _Result]) -> _Result | None:
+        """What a call reads from the store, or None: at once, if that is known to be down."""
+        if self.breaker.trouble is None:
+            try:
+                with waiting_at_most(_READ_SECONDS):
+                    return call()
+            except FeaturesMissingError:
+                self._set_missing(True)
+            except StoreDownError as error:
+                require_blocking()  # Only a call that had its full time shows the store to be down.
+                self.breaker.trip(error)
+        return None
 
     def user(
         self, user_id: str, time: Ints, index: Index, seen: bool, trial: Sequence[LiveEvent]
     ) -> UserFeatures | None:
         """One user's features, or None while the store is down or has none for the release."""
         self._signature = signature = index.release.signature
-        if not self._worth_trying():
-            return None
-        try:
-            found = self.users.read(
-                [user_id], time, index.catalogue, signature, seen=seen, trial=trial
-            )
-        except FeaturesMissingError:
-            found = None
-        except StoreDownError as error:
-            self._fail(error)
-            return None
-        self._set_missing(found is None)
+        catalogue = index.catalogue
+        found = self.read(
+            lambda: self.users.read([user_id], time, catalogue, signature, seen=seen, trial=trial)
+        )
+        if found is not None:
+            self._set_missing(False)
         return found
 
     def is_erased(self, user_id: str) -> bool:
         """Whether a user has been erased. While the store is down, the home's record decides."""
-        if self._worth_trying():
-            try:
-                return self.journal.is_erased(user_id)
-            except StoreDownError as error:
-                self._fail(error)
-        return self.journal.is_erased(user_id, home_only=True)
+        erased = self.read(lambda: self.journal.is_erased(user_id))
+        return self.journal.is_erased(user_id, home_only=True) if erased is None else erased
 
     def closed(self) -> frozenset[str]:
-        """The items closed through the API, as last known. This is also what notices a recovery."""
-        if self._worth_trying():
-            try:
-                self._closed = self.journal.closed()
-                self._check_features()
-            except StoreDownError as error:
-                self._fail(error)
-            else:
-                if self._failed_at is not None:
-                    _log.info("The online store is back.")
-                    self._failed_at = None
-        return self._closed
+        """The items closed through the API, as last known."""
+        closed = self.read(self._refresh)
+        return self._closed if closed is None else closed
 
-    def _check_features(self) -> None:
-        """Notice features going or coming while no request asks for a user."""
-        if self._signature and time.monotonic() > self._checked_at + _RESPITE_SECONDS:
+    def close(self) -> None:
+        self.breaker.stop()
+
+    def _refresh(self) -> frozenset[str]:
+        """Read the closures, and notice features going or coming while nobody asks for a user."""
+        self._closed = closed = self.journal.closed()
+        if self._signature and time.monotonic() > self._checked_at + _CHECK_SECONDS:
             self._set_missing(not self.users.serves(self._signature))
+        return closed
 
     def _set_missing(self, missing: bool) -> None:
         if missing and not self._missing:
@@ -88,12 +96,3 @@ class OnlineFeatures:
         elif self._missing and not missing:
             _log.info("The online store has the release's features again.")
         self._missing, self._checked_at = missing, time.monotonic()
-
-    def _worth_trying(self) -> bool:
-        failed_at = self._failed_at
-        return failed_at is None or time.monotonic() > failed_at + _RESPITE_SECONDS
-
-    def _fail(self, error: StoreDownError) -> None:
-        if self._failed_at is None:
-            _log.warning("Answering without users' features. %s", error)
-        self._failed_at = time.monotonic()

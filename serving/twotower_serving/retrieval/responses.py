@@ -10,6 +10,7 @@ from twotower_core.arrays import Floats
 
 # What an answer had to do without.
 Degradation = Literal["features", "feast", "milvus", "mlflow", "release"]
+Fault = Literal[Degradation, "writes"]  # What a server is doing without.
 
 
 class Parts(TypedDict):
@@ -60,6 +61,7 @@ class WriteResponse(TypedDict):
 
 class ClosedItems(TypedDict):
     item_ids: list[str]
+    degraded: NotRequired[list[Degradation]]  # Only if they are the last known ones.
 
 
 class Readiness(TypedDict):
@@ -67,7 +69,7 @@ class Readiness(TypedDict):
     alias: str
     index: str
     search: str
-    degraded: list[Degradation]
+    degraded: list[Fault]
 
 
 class ErrorResponse(TypedDict):

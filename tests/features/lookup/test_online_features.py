@@ -26,7 +26,7 @@ def ask(features, shop):
 def test_an_emptied_redis_is_reported_until_it_is_refilled(
     tmp_path, redis_url, unregistered, monkeypatch
 ):
-    monkeypatch.setattr(online_features, "_RESPITE_SECONDS", 0)
+    monkeypatch.setattr(online_features, "_CHECK_SECONDS", 0)
     shop = Shop(Settings(home=tmp_path, redis_url=redis_url))
     shop.materialize(ORDERS)
     shop.journal.set_closed(["b"], True)
