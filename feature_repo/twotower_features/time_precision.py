@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import polars as pl
 
-from twotower_core.arrays import Ints
+from twotower_core.arrays import Bools, Ints
 from twotower_core.data.clock import DAY, MINUTE, SECOND, to_datetime, to_micros
 
 _QUARTER_HOUR = 15 * MINUTE  # Every zone's days begin on one.
@@ -37,10 +37,25 @@ class Precision:
         distinct = pl.Series(micros).unique().to_numpy()
         return cls(DAY if (_day_starts(distinct, timezone) == distinct).all() else MINUTE, timezone)
 
-    def window(self, live: Ints) -> tuple[Ints, Ints]:
-        """The times that the tables may give events sent with the times `live`, both excluded."""
-        after = _day_starts(live, self.timezone) - 1 if self.unit == DAY else live - self.unit
-        return after, live + SECOND
+    def matches(
+        self, live_keys: Ints, live_times: Ints, held_keys: Ints, held_times: Ints
+    ) -> tuple[Bools, Bools]:
+        """Which live events are among the held ones, and which held ones among the live.
+
+        A key stands for all but the time of an event.
+        """
+        order = np.lexsort((live_times, live_keys))
+        keys, times = live_keys[order], live_times[order]
+        # The held time lies between these two, and is neither.
+        after = _day_starts(times, self.timezone) - 1 if self.unit == DAY else times - self.unit
+        before = times + SECOND
+        held = held_keys + 1j * held_times  # Complex numbers order by real, then imaginary part.
+        first = (keys + 1j * before).searchsorted(held, side="right")
+        stop = (keys + 1j * after).searchsorted(held, side="left")
+        is_live, is_held = first < stop, np.empty(len(order), bool)
+        begun, ended = (np.bincount(at[is_live], minlength=len(order) + 1) for at in (first, stop))
+        is_held[order] = (begun - ended).cumsum()[:-1] > 0
+        return is_held, is_live
 
 
 def _day_starts(times: Ints, timezone: str) -> Ints:

@@ -1,7 +1,7 @@
 """The journal's entries: how they are stored, and which rows of the tables they stand for."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import orjson
 import polars as pl
@@ -59,19 +59,27 @@ def kinds_under(events: EventInputs, names: pl.Series) -> pl.Series:
     return names.replace_strict(meant, default=None, return_dtype=pl.String)
 
 
+class Matches(TypedDict):
+    member: pl.Series  # Of each entry that stands for an event.
+    row: pl.Series  # Of each event that an entry stands for.
+
+
 def matches(
     entries: pl.DataFrame, events: pl.DataFrame, signature: Signature, precision: Precision
-) -> pl.DataFrame:
-    """Each entry's `member` with the `row` of each event that it stands for."""
+) -> Matches:
+    """Which entries and which rows of the tables are the same events."""
     if entries.is_empty():
-        return pl.DataFrame(schema={"member": pl.String, "row": pl.UInt32})
-    after, before = precision.window(entries["time"].to_numpy())
-    sent = entries.select("member", "user", "item", "kind", after=after, before=before)
-    rows = events.select("user", "item", stored_kind="kind", stored=pl.col("time").dt.epoch("us"))
-    pairs = rows.with_row_index("row").lazy().join(sent.lazy(), on=["user", "item"])
-    near = pairs.filter(pl.col("stored").is_between("after", "before", closed="none")).collect()
-    ours, theirs = (
-        kinds_under(signature.events, near[column]).fill_null(near[column])
-        for column in ("kind", "stored_kind")
+        return Matches(member=pl.Series(dtype=pl.String), row=pl.Series(dtype=pl.UInt32))
+    rows = events.select("user", "item", "kind", pl.col("time").dt.epoch("us")).with_row_index()
+    rows = rows.join(entries, on=["user", "item"], how="semi").drop_nulls(["time", "kind"])
+    both = pl.concat(each.select("user", "item", "kind") for each in (entries, rows))
+    kinds = both["kind"]
+    both = both.with_columns(kind=kinds_under(signature.events, kinds).fill_null(kinds))
+    keys = both.with_row_index().select(pl.first("index").over(both.columns)).to_series().to_numpy()
+    is_held, is_sent = precision.matches(
+        keys[: len(entries)],
+        entries["time"].to_numpy(),
+        keys[len(entries) :],
+        rows["time"].to_numpy(),
     )
-    return near.filter(ours == theirs).select("member", "row")
+    return Matches(member=entries["member"].filter(is_held), row=rows["index"].filter(is_sent))

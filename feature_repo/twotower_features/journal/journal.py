@@ -5,6 +5,7 @@ Each is a member of a set, so writers need no lock, and neither repeats nor orde
 
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import polars as pl
@@ -17,7 +18,7 @@ from twotower_features.journal.entries import Entry, entry_table, kinds_under, m
 from twotower_features.journal.erasures import Erasures
 from twotower_features.journal.migration import Migration
 from twotower_features.online.connection import open_database
-from twotower_features.online.database import CLOSED, LIVE_EVENTS, Database, StoreDownError
+from twotower_features.online.database import CLOSED, LIVE_EVENTS, SETTLED, Database, StoreDownError
 from twotower_features.time_precision import Precision
 from twotower_features.views import repo_folder
 
@@ -152,7 +153,10 @@ class Journal:
             live.join(entries.filter("retracted"), on=key, how="semi"),
             entries.filter(self.erased(entries["user"])),  # Appended during the erasure.
         ]
-        self._database.remove(LIVE_EVENTS, pl.concat(each["member"] for each in settled).unique())
+        if len(members := pl.concat(each["member"] for each in settled).unique().sort()):
+            self._database.remove(LIVE_EVENTS, members)
+            with suppress(StoreDownError):  # A full database can still be settled.
+                self._database.set_note(SETTLED, uuid.uuid4().hex)
 
     def _add(
         self, events: Sequence[LiveEvent], signature: Signature | None, retracted: bool

@@ -1,13 +1,12 @@
 """One history from a user's materialized events and their journal."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from twotower_core.arrays import Bools, Floats, Ints
-from twotower_core.ragged import ranges
 from twotower_features.time_precision import Precision
 
 
@@ -28,7 +27,7 @@ class EventArrays:
     def columns(self) -> tuple[Ints, Ints, Ints, Ints, Floats, Floats]:
         return self.request, self.time, self.item, self.kind, self.lat, self.lon
 
-    def take(self, rows: Ints | Bools) -> Self:
+    def take(self, rows: Ints | Bools | slice) -> Self:
         return type(self)(
             self.request[rows],
             self.time[rows],
@@ -40,6 +39,10 @@ class EventArrays:
 
     def where(self, kept: Bools) -> Self:
         return self if kept.all() else self.take(kept)
+
+    def of_request(self, request: int) -> Self:
+        """The same events, all as those of one request."""
+        return replace(self, request=np.full(len(self), request))
 
     def distinct(self) -> Self:
         """Events in any order, sorted and with the first of each key."""
@@ -54,14 +57,20 @@ _NO_INTS, _NO_FLOATS = np.zeros(0, np.int64), np.zeros(0)
 NO_EVENTS = EventArrays(_NO_INTS, _NO_INTS, _NO_INTS, _NO_INTS, _NO_FLOATS, _NO_FLOATS)
 
 
+def concatenate(*parts: EventArrays) -> EventArrays:
+    """The events of all parts, in no order."""
+    columns: Iterable[tuple[Any, ...]] = zip(*(part.columns() for part in parts), strict=True)
+    return EventArrays(*map(np.concatenate, columns))
+
+
 def without_retracted(
     stored: EventArrays, live: EventArrays, retractions: EventArrays, precision: Precision
 ) -> tuple[EventArrays, EventArrays]:
     if not len(retractions):
         return stored, live
     return (
-        stored.where(_unmarked(len(stored), _matches(retractions, stored, precision)[1])),
-        live.where(_unmarked(len(live), _matches(retractions, live, Precision())[1])),
+        stored.where(~matches(retractions, stored, precision)[1]),
+        live.where(~matches(retractions, live, Precision())[1]),
     )
 
 
@@ -69,9 +78,7 @@ def merge(
     stored: EventArrays, live: EventArrays, precision: Precision, id_rank: Ints
 ) -> EventArrays:
     """Every event once, in the order of a `History`. The tables' version of an event wins."""
-    live = live.where(_unmarked(len(live), _matches(live, stored, precision)[0]))
-    pairs: Iterable[tuple[Any, Any]] = zip(stored.columns(), live.columns(), strict=True)
-    both = EventArrays(*map(np.concatenate, pairs))
+    both = concatenate(stored, live.where(~matches(live, stored, precision)[0]))
     return both.take(np.lexsort((-both.kind, -id_rank[both.item], -both.time, both.request)))
 
 
@@ -79,7 +86,7 @@ def seen_items(
     listed: tuple[Ints, Ints],
     stored: EventArrays,
     standing: EventArrays,
-    live: EventArrays,
+    live: Iterable[tuple[Ints, Ints]],
     requests: int,
 ) -> tuple[Ints, Ints]:
     """Ragged: the listed (request, item) pairs and the live ones, less items wholly retracted."""
@@ -87,8 +94,8 @@ def seen_items(
     if len(standing) < len(stored):
         before, after = (_pairs(each.request, each.item) for each in (stored, standing))
         pairs = np.setdiff1d(pairs, np.setdiff1d(before, after))
-    pairs = np.sort(np.append(pairs, _pairs(live.request, live.item)))
-    pairs = pairs[np.diff(pairs, prepend=-1) != 0] if live else pairs
+    pairs = np.sort(np.concatenate([pairs, *(_pairs(*each) for each in live)]))
+    pairs = pairs[np.diff(pairs, prepend=-1) != 0]
     return (pairs >> 32).searchsorted(np.arange(requests + 1)), pairs & 0xFFFFFFFF
 
 
@@ -96,23 +103,9 @@ def _pairs(request: Ints, item: Ints) -> Ints:
     return request << 32 | item
 
 
-def _matches(live: EventArrays, held: EventArrays, precision: Precision) -> tuple[Ints, Ints]:
-    """The pairs of positions, in each, that are the same event."""
-    after, before = precision.window(live.time)
-    order = _sort_key(held.request, held.time)
-    first = order.searchsorted(_sort_key(live.request, before), side="right")
-    count = order.searchsorted(_sort_key(live.request, after), side="left") - first
-    ours, theirs = np.arange(len(live)).repeat(count), ranges(first, count)
-    same = (live.item[ours] == held.item[theirs]) & (live.kind[ours] == held.kind[theirs])
-    return ours[same], theirs[same]
-
-
-def _sort_key(request: Ints, time: Ints) -> np.ndarray:
-    """Complex numbers order by their real part and then by their imaginary part."""
-    return request - 1j * time
-
-
-def _unmarked(count: int, marked: Ints) -> Bools:
-    kept = np.ones(count, bool)
-    kept[marked] = False
-    return kept
+def matches(live: EventArrays, held: EventArrays, precision: Precision) -> tuple[Bools, Bools]:
+    """Which live events are among the held ones, and which held ones among the live."""
+    items = int(max(live.item.max(initial=0), held.item.max(initial=0))) + 1
+    kinds = int(max(live.kind.max(initial=0), held.kind.max(initial=0))) + 1
+    ours, theirs = ((each.request * items + each.item) * kinds + each.kind for each in (live, held))
+    return precision.matches(ours, live.time, theirs, held.time)

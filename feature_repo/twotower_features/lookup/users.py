@@ -1,11 +1,12 @@
 """What a request knows of its user: Feast's online values merged with the journal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from typing import Any, Self
 
+import numpy as np
 import polars as pl
 
 from twotower_core.arrays import Ints
@@ -15,15 +16,18 @@ from twotower_core.data.history import History
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
-from twotower_features.journal.entries import parse_entries
+from twotower_features.journal.entries import Entry, parse_entries
 from twotower_features.journal.journal import Journal, LiveEvent
 from twotower_features.lookup.decoding import Decoder
 from twotower_features.lookup.live_event_merge import (
     NO_EVENTS,
+    EventArrays,
+    concatenate,
     merge,
     seen_items,
     without_retracted,
 )
+from twotower_features.lookup.long_journals import DecodedJournal, LongJournals, covers, page_size
 from twotower_features.online.connection import open_database
 from twotower_features.online.database import Feature, FeaturesMissingError, Notes
 from twotower_features.online.feast_encoding import decode
@@ -61,12 +65,73 @@ class _Plan:
     precision: Precision
 
 
+@dataclass(frozen=True)
+class _Lookup:
+    """Some requests, each with its time and its user's newest entries."""
+
+    time: Ints
+    catalogue: Catalogue
+    signature: Signature
+    seen: bool
+    entries: Sequence[list[Entry]]
+
+    def features(
+        self, found: list[Sequence[Any]], precision: Precision, whole: Mapping[int, DecodedJournal]
+    ) -> UserFeatures:
+        """From each request's stored values, and the `whole` journals of those that need them."""
+        _, times, items, kinds, lats, lons, *rest = zip(*found, strict=True)
+        time, decoder = self.time, Decoder(self.catalogue, self.signature)
+        stored = decoder.stored(times, items, kinds, lats, lons)
+        live = retractions = NO_EVENTS
+        if any(self.entries):
+            live, retractions = (decoder.entries(self.entries, retracted=r) for r in (False, True))
+        if whole:
+            older, cancelling = zip(*self._excerpts(whole, stored, live, precision), strict=True)
+            live = concatenate(*older, live).distinct()
+            retractions = concatenate(*cancelling, retractions)
+        standing, live = without_retracted(stored, live, retractions, precision)
+
+        ever = None
+        if self.seen:
+            sent = [(np.full(len(each.items), n), each.items) for n, each in whole.items()]
+            sent.append((live.request, live.item))
+            ever = seen_items(decoder.items(rest.pop(0)), stored, standing, sent, len(found))
+        events = standing.where(standing.time < time[standing.request])
+        if live:
+            live = live.where(live.time <= time[live.request])
+            events = merge(events, live, precision, self.catalogue.id_rank)
+        columns = self.signature.users.feature_columns
+        profile = {
+            column: pl.Series(column, decode(values, KINDS[kind].dtype), KINDS[kind].dtype)
+            for (column, kind), values in zip(columns.items(), rest, strict=True)
+        }
+        return UserFeatures(decoder.history(events, len(found)), profile, ever)
+
+    def _excerpts(
+        self,
+        whole: Mapping[int, DecodedJournal],
+        stored: EventArrays,
+        live: EventArrays,
+        precision: Precision,
+    ) -> Iterator[tuple[EventArrays, EventArrays]]:
+        """Of each whole journal, the live events and the retractions that bear on its request."""
+        for n, journal in whole.items():
+            held, sent = (
+                each.take(slice(*each.request.searchsorted([n, n + 1]))) for each in (stored, live)
+            )
+            limit = self.signature.model.history
+            newest = journal.newest(self.time[n], limit, held.of_request(0), precision)
+            near = journal.retractions_near(np.append(held.time, sent.time), precision)
+            yield newest.of_request(n), near.of_request(n)
+
+
 class UserStore:
     """Reads users' features from any thread, and raises `StoreDownError` if it cannot."""
 
     def __init__(self, spec: Spec, settings: Settings) -> None:
         self._database = open_database(spec, settings, _TIMEOUT_S)
         self.journal = Journal(spec, settings)
+        self._long_journals = LongJournals(self._database)
         self._last_plan: _Plan | None = None
 
     def read(
@@ -87,35 +152,31 @@ class UserStore:
         """
         if not len(user_ids):
             return UserFeatures.cold(0)
-        columns = signature.users.feature_columns
         lists = (*_LISTS, "seen_item_ids") if seen else _LISTS
-        found, precision = self._values(user_ids, signature, lists)
-        journals, times, items, kinds, lats, lons, *rest = zip(*found, strict=True)
-
-        decoder = Decoder(catalogue, signature)
-        standing = stored = decoder.stored(times, items, kinds, lats, lons)
-        live = NO_EVENTS
-        if trial or any(journals):
-            tried = [event.entry(event.kind or signature.events.default_kind) for event in trial]
-            entries = [
-                parse_entries(journal) + [entry for entry in tried if entry.user == user]
-                for user, journal in zip(user_ids, journals, strict=True)
+        found, precision = self._values(user_ids, signature, lists, page_size(signature))
+        pages = [parse_entries(row[0])[::-1] for row in found]
+        tried = [event.entry(event.kind or signature.events.default_kind) for event in trial]
+        entries = [
+            page + [entry for entry in tried if entry.user == user]
+            for user, page in zip(user_ids, pages, strict=True)
+        ]
+        asked = _Lookup(time, catalogue, signature, seen, entries)
+        full = [n for n, page in enumerate(pages) if len(page) == page_size(signature)]
+        if not (full and seen):
+            users = asked.features(found, precision, {})
+            times, offsets, limit = (
+                users.history.time,
+                users.history.offsets,
+                signature.model.history,
+            )
+            full = [
+                n for n in full if not covers(pages[n], times[offsets[n] : offsets[n + 1]], limit)
             ]
-            live, retractions = (decoder.entries(entries, retracted=r) for r in (False, True))
-            standing, live = without_retracted(stored, live, retractions, precision)
-
-        ever = None
-        if seen:
-            ever = seen_items(decoder.items(rest.pop(0)), stored, standing, live, len(found))
-        events = standing.where(standing.time < time[standing.request])
-        if live:
-            live = live.where(live.time <= time[live.request])
-            events = merge(events, live, precision, catalogue.id_rank)
-        profile = {
-            column: pl.Series(column, decode(values, KINDS[kind].dtype), KINDS[kind].dtype)
-            for (column, kind), values in zip(columns.items(), rest, strict=True)
-        }
-        return UserFeatures(decoder.history(events, len(found)), profile, ever)
+            if not full:
+                return users
+        whole = {n: self._long_journals.read(pages[n], catalogue, signature) for n in full}
+        # Again, since what was settled meanwhile is only in the values.
+        return asked.features(*self._values(user_ids, signature, lists, 0), whole)
 
     def serves(self, signature: Signature) -> bool:
         """Whether users' features are materialized for a signature."""
@@ -126,15 +187,17 @@ class UserStore:
         return list(islice(self._database.ids(USER_HISTORY), count))
 
     def _values(
-        self, users: Sequence[str], signature: Signature, history: tuple[str, ...]
+        self, users: Sequence[str], signature: Signature, history: tuple[str, ...], entries: int
     ) -> tuple[list[Sequence[Any]], Precision]:
-        """Each user's journal, some features of their history and their profile, in one layout."""
+        """Each user's newest entries, some features of their history and their profile."""
         plan = self._last_plan
         while True:
             if plan is None or plan.signature is not signature:
                 plan = self._last_plan = self._plan(signature)
             features = _features(plan.history_view, history) + plan.profile
-            found, notes = self._database.read_users(users, features, NOTES[: len(plan.notes)])
+            found, notes = self._database.read_users(
+                users, features, NOTES[: len(plan.notes)], entries
+            )
             if notes == plan.notes:
                 return found, plan.precision
             plan = self._last_plan = None

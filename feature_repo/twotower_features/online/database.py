@@ -16,6 +16,7 @@ FORMAT = 1
 
 LIVE_EVENTS = "events"  # The set whose members are JSON arrays that begin with a user's id.
 CLOSED = "closed"  # The set of closed items, and the note that changes whenever it does.
+SETTLED = "settled"  # The note that changes whenever settling has removed live events.
 
 _MISSING = (
     "The online store has no features for this release: the store is new or was emptied, or the"
@@ -48,12 +49,17 @@ class Database(ABC):
 
     @abstractmethod
     def read_users(
-        self, users: Sequence[str], features: tuple[Feature, ...], notes: tuple[str, ...]
+        self,
+        users: Sequence[str],
+        features: tuple[Feature, ...],
+        notes: tuple[str, ...],
+        most: int = -1,
     ) -> tuple[list[Sequence[Any]], Notes]:
         """A row for each of one or more users, and the values of one or more notes.
 
-        A row has the user's members of `LIVE_EVENTS` joined by commas, then each value. What is
-        absent is None. The values are never older than the members, nor the notes than the values.
+        A row has the user's members of `LIVE_EVENTS`, last first and joined by commas, then each
+        value. There are at `most` so many members, unless that is negative. What is absent is None.
+        The values are never older than the members, nor the notes than the values.
         """
 
     @abstractmethod
@@ -101,6 +107,10 @@ class Database(ABC):
 
     @abstractmethod
     def members(self, name: str, prefix: str = "") -> list[str]: ...
+
+    @abstractmethod
+    def count(self, name: str, first_prefix: str, last_prefix: str) -> int:
+        """How many members there are from those with one prefix through those with another."""
 
     @abstractmethod
     def among(self, name: str, candidates: Sequence[str]) -> set[str]:

@@ -54,13 +54,18 @@ class RedisDatabase(Database):
         self._format_checked = False
 
     def read_users(
-        self, users: Sequence[str], features: tuple[Feature, ...], notes: tuple[str, ...]
+        self,
+        users: Sequence[str],
+        features: tuple[Feature, ...],
+        notes: tuple[str, ...],
+        most: int = -1,
     ) -> tuple[list[Sequence[Any]], Notes]:
-        fields = _fields(features)
+        fields, journal = _fields(features), self._ours + LIVE_EVENTS
         commands: list[Command] = []
         for user in users:
             # In this order: a materialization drops a live event only after storing its row.
-            commands.append(self._range(LIVE_EVENTS, user_prefix(user)))
+            start, stop = _bounds(user_prefix(user))
+            commands.append(("ZREVRANGEBYLEX", journal, stop, start, "LIMIT", 0, most))
             commands.append(("HMGET", entity_key(_USER_KEY, user) + self._project, *fields))
         *replies, noted = self._send([*commands, ("HMGET", self._notes, *notes)])
         rows: list[Sequence[Any]] = [
@@ -112,12 +117,16 @@ class RedisDatabase(Database):
 
     def members(self, name: str, prefix: str = "") -> list[str]:
         """The members, read in pages since Redis answers nobody else during a command."""
-        command, key, start, stop = self._range(name, prefix)
+        key, (start, stop) = self._ours + name, _bounds(prefix)
         found: list[bytes] = []
-        while page := self._send([(command, key, start, stop, "LIMIT", 0, 10_000)])[0]:
+        while page := self._send([("ZRANGEBYLEX", key, start, stop, "LIMIT", 0, 10_000)])[0]:
             found += page
             start = b"(" + page[-1]
         return [member.decode() for member in found]
+
+    def count(self, name: str, first_prefix: str, last_prefix: str) -> int:
+        start, stop = _bounds(first_prefix)[0], _bounds(last_prefix)[1]
+        return int(*self._send([("ZLEXCOUNT", self._ours + name, start, stop)]))
 
     def among(self, name: str, candidates: Sequence[str]) -> set[str]:
         scores = self._send(("ZSCORE", self._ours + name, each) for each in candidates)
@@ -137,10 +146,6 @@ class RedisDatabase(Database):
 
     def _keys(self, view: View, ids: Sequence[str]) -> list[bytes]:
         return [key + self._project for key in entity_keys(view.key, ids)]
-
-    def _range(self, name: str, prefix: str) -> Command:
-        start = b"[" + prefix.encode()
-        return "ZRANGEBYLEX", self._ours + name, start, start + b"\xff"
 
     def _scan(self, prefix: bytes) -> Iterator[str]:
         cursor, pattern = b"0", prefix + b"*" + self._project
@@ -192,6 +197,12 @@ def _limited_pool(url: str, timeout_s: float, limit_s: float) -> redis.Connectio
     for name in ("socket_timeout", "socket_connect_timeout"):
         options[name] = min(options.get(name, timeout_s), limit_s)
     return pool
+
+
+def _bounds(prefix: str) -> tuple[bytes, bytes]:
+    """The range of the members that begin with a prefix."""
+    start = b"[" + prefix.encode()
+    return start, start + b"\xff"
 
 
 def _down(error: redis.RedisError) -> StoreDownError:

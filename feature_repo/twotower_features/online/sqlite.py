@@ -72,9 +72,13 @@ class SqliteDatabase(Database):
         self._thread = threading.local()
 
     def read_users(
-        self, users: Sequence[str], features: tuple[Feature, ...], notes: tuple[str, ...]
+        self,
+        users: Sequence[str],
+        features: tuple[Feature, ...],
+        notes: tuple[str, ...],
+        most: int = -1,
     ) -> tuple[list[Sequence[Any]], Notes]:
-        query = _user_query(self._project, features, notes)
+        query = _user_query(self._project, features, notes, most)
         names = [name for _, name in features]
         rows = [
             self._query(query, entity_key(_USER_KEY, user), user_prefix(user), *names)[0]
@@ -154,6 +158,10 @@ class SqliteDatabase(Database):
     def members(self, name: str, prefix: str = "") -> list[str]:
         query = f"SELECT member FROM sets WHERE name = ?1 AND {_BEGINS_WITH}"
         return [member for (member,) in self._query(query, name, prefix)]
+
+    def count(self, name: str, first_prefix: str, last_prefix: str) -> int:
+        query = "SELECT count(*) FROM sets WHERE name = ? AND member >= ? AND member < ? || x'ff'"
+        return int(self._query(query, name, first_prefix, last_prefix)[0][0])
 
     def among(self, name: str, candidates: Sequence[str]) -> set[str]:
         query = "SELECT member FROM json_each(?) CROSS JOIN sets WHERE name = ? AND member = value"
@@ -236,9 +244,15 @@ class SqliteDatabase(Database):
 
 
 @cache
-def _user_query(project: str, features: tuple[Feature, ...], notes: tuple[str, ...]) -> str:
+def _user_query(
+    project: str, features: tuple[Feature, ...], notes: tuple[str, ...], most: int
+) -> str:
     """One statement for a user's journal and values and some notes, all of the same moment."""
-    live = f"SELECT group_concat(member) FROM sets WHERE name = '{LIVE_EVENTS}' AND {_BEGINS_WITH}"
+    live = f"""
+        SELECT group_concat(member) FROM (
+            SELECT member FROM sets WHERE name = '{LIVE_EVENTS}' AND {_BEGINS_WITH}
+            ORDER BY member DESC LIMIT {most})
+    """
     values = (
         f'SELECT value FROM "{project}_{view}" WHERE entity_key = ?1 AND feature_name = ?{n}'
         for n, (view, _) in enumerate(features, start=3)
