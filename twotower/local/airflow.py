@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 import requests
 
 from twotower.local import scheduler
+from twotower.local.retention import KEEP_DAYS, days_to_keep
 from twotower.local.services import PYTHON, Service, address, local_session
 from twotower_core.privacy import LOOPBACK, PRIVATE_AIRFLOW
 from twotower_core.settings import Settings
@@ -26,6 +27,7 @@ class Airflow:
     port: int
     spec_paths: Sequence[Path]
     mlflow_uis: Sequence[str]
+    keep_days: int = field(default_factory=lambda: days_to_keep() or 30)  # Of logs and runs.
 
     def install(self) -> Service:
         """Lay out Airflow's home. Returns the program that creates or upgrades its database."""
@@ -101,6 +103,7 @@ class Airflow:
             # Tasks log through the scheduler. The others would only fill the disk.
             "AIRFLOW__LOGGING__LOGGING_LEVEL": "INFO" if "scheduler" in arguments else "WARNING",
             "NO_PROXY": ",".join(filter(None, [os.environ.get("NO_PROXY"), LOOPBACK])),
+            KEEP_DAYS: str(self.keep_days),
             "TWOTOWER_SPECS": os.pathsep.join(map(str, self.spec_paths)),
             "TWOTOWER_MLFLOW_UI": ",".join(self.mlflow_uis),
         }

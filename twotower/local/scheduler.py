@@ -2,6 +2,8 @@
 
 The local executor forks each task from the scheduler. A task would otherwise spend several seconds
 on imports, which on a small market is most of its time.
+
+With `TWOTOWER_AIRFLOW_KEEP_DAYS` set, it also deletes older logs and runs.
 """
 
 import runpy
@@ -9,6 +11,7 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 
+from twotower.local.retention import days_to_keep, prune_daily
 from twotower_core.runtime.garbage import collect_rarely
 
 # The steps themselves are left out: they start polars's threads, which a fork would lose.
@@ -29,6 +32,8 @@ def main() -> None:
         for name in LIBRARIES:
             with suppress(ImportError):  # A task that needs it will say so.
                 import_module(name)
+    if days_to_keep():
+        prune_daily()
     sys.argv[1:1] = ["scheduler"]
     runpy.run_module("airflow", run_name="__main__")
 

@@ -11,6 +11,7 @@ import requests
 
 from twotower.local import services
 from twotower.local.airflow import Airflow
+from twotower.local.retention import rotate_logs
 from twotower.local.services import address
 from twotower.local.supervisor import Supervisor
 from twotower_core.errors import InputError
@@ -88,6 +89,8 @@ def up(
         _announce(airflow, uis, projects, untrained)
         while True:
             supervisor.watch(2)
+            for home in homes:
+                rotate_logs(home.folder("logs"))
             first_runs = [run for run in first_runs if not _has_ended(airflow, *run)]
 
 
