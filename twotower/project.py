@@ -10,6 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from twotower.pipeline.move_to_storage import move_to_storage
 from twotower_core.errors import InputError
 from twotower_core.runtime.progress import Progress, Watcher, silently, unwatched
 from twotower_core.settings import Settings
@@ -41,6 +42,7 @@ class Project:
         self.frames = frames or {}
         self.settings = Settings.from_environment(self.spec)
         self.registry = Registry(self.spec, self.settings)
+        move_to_storage(self.spec, self.settings)
 
     def check(self) -> "DataSummary":
         """Read all of the tables and validate them, changing nothing that is live."""
@@ -123,6 +125,12 @@ class Project:
         from twotower.operations.status import status_of
 
         return status_of(self.registry)
+
+    def feast_repo(self) -> Path:
+        """The Feast repository, made to lead to today's services. It asks none of them."""
+        from twotower_features.repository import write_repository
+
+        return write_repository(self.spec, self.settings)
 
     def report(self, version: str = CHALLENGER) -> Path:
         """The HTML report of the run that made a version; by default, the newest."""

@@ -20,7 +20,7 @@ from twotower_core.spec.signature import Signature
 FORMAT = 3
 _FORMAT_WITHOUT_FEAST = 2  # Format 3 adds only that key, so other releases stay readable as 2.
 
-_FILE = "release.json"
+MANIFEST = "release.json"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Manifest(BaseModel, frozen=True):
     def read(cls, folder: Path) -> Self:
         """The manifest of a release in any format up to this one."""
         with reading_release(folder):
-            content = json.loads((folder / _FILE).read_bytes())
+            content = json.loads((folder / MANIFEST).read_bytes())
             if content["format"] > FORMAT:
                 raise TwotowerError(
                     f"The release in {folder} has format {content['format']}, and this twotower "
@@ -56,7 +56,7 @@ class Manifest(BaseModel, frozen=True):
             return cls.model_validate(content)
 
     def write(self, folder: Path) -> None:
-        (folder / _FILE).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+        (folder / MANIFEST).write_text(self.model_dump_json(indent=2), encoding="utf-8")
 
     def verify(self, folder: Path) -> None:
         """Raise `ValueError` unless the files are as they were written."""

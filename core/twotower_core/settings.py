@@ -55,6 +55,6 @@ class Settings(BaseSettings):
 
         return Storage(self.storage_uri or str(self.folder())) / "/".join(parts)
 
-    def state(self, spec: Spec) -> Path:
-        """The folder of the small files that a spec keeps from one run to the next."""
-        return self.folder("state", spec.slug)
+    def state(self, spec: Spec) -> "Storage":
+        """The small files that a spec keeps from one run to the next."""
+        return self.storage("state", spec.slug)

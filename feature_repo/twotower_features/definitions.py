@@ -1,44 +1,29 @@
-"""The Feast repository: its `feature_store.yaml`, and the views in its registry."""
+"""Our views in Feast's registry."""
 
 import hashlib
-import json
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import polars as pl
-import yaml
 from google.protobuf.message import DecodeError
 
 from twotower_core.errors import TwotowerError
-from twotower_core.runtime.files import atomic, write_text
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_features.online import sqlite
-from twotower_features.views import (
-    CREATED_TIME,
-    EVENT_TIME,
+from twotower_features.repository import (
     OWNER,
-    View,
-    all_views,
-    offline_path,
-    repo_folder,
+    REGISTRY,
+    address_in_repo,
+    feast_config,
+    repo_storage,
+    write_repository,
 )
+from twotower_features.views import CREATED_TIME, EVENT_TIME, OFFLINE, View, all_views
 
-_REGISTRY = "registry.db"
-
-# `feast apply` deletes every view, with its data, that no Python file in the repository declares.
-_DECLARATIONS = f'''"""Written by twotower. Put definitions of your own in other files."""
-
-from pathlib import Path
-
-from feast import FeatureStore
-
-_store = FeatureStore(str(Path(__file__).parent))
-_registered = [*_store.list_entities(), *_store.list_feature_views()]
-globals().update({{each.name: each for each in _registered if each.owner == "{OWNER}"}})
-'''
+RECEIPT = "registered.txt"
 
 
 def register(spec: Spec, settings: Settings) -> None:
@@ -46,86 +31,50 @@ def register(spec: Spec, settings: Settings) -> None:
 
     Views that other people added to the registry are left alone.
     """
-    repo, config = repo_folder(spec, settings), _config(spec, settings)
-    with atomic(repo / "feature_store.yaml") as draft:
-        draft.touch(mode=0o600)  # The addresses in it may hold passwords.
-        draft.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
-    write_text(repo / "twotower_views.py", _DECLARATIONS)
-
-    views, registry, receipt = all_views(spec), repo / _REGISTRY, repo / "registered.txt"
+    repo, config = write_repository(spec, settings), feast_config(spec, settings)
+    views, offline = all_views(spec), address_in_repo(spec, settings, OFFLINE)
     if settings.feast_registry:
-        _apply_to_server(views, repo, config)
-    elif not (registry.exists() and _read(receipt) == _fingerprint(views, registry)):
-        _apply_to_file(views, registry, config)
-        write_text(receipt, _fingerprint(views, registry))
+        _apply_to_server(views, offline, repo, config)
+        return
+    storage = repo_storage(spec, settings)
+    registry = storage.read_if_exists(REGISTRY) or b""
+    if storage.read_if_exists(RECEIPT) != _fingerprint(views, offline, registry):
+        registry = _applied_to_file(views, offline, registry, repo, config)
+        storage.write(REGISTRY, registry)
+        storage.write(RECEIPT, _fingerprint(views, offline, registry))
 
 
-def _config(spec: Spec, settings: Settings) -> dict[str, Any]:
-    registry: Any = _REGISTRY
-    if url := settings.feast_registry:
-        scheme, _, rest = url.partition("://")
-        driver = "postgresql+psycopg" if scheme in ("postgres", "postgresql") else scheme
-        # Feast expands `$NAME` anywhere in the file.
-        registry = {"registry_type": "sql", "path": f"{driver}://{rest.replace('$', '%24')}"}
-    online = {"type": "sqlite", "path": sqlite.FILE}
-    if settings.redis_url:
-        online = {"type": "redis", "connection_string": _connection_string(settings.redis_url)}
-    return {
-        "project": spec.slug,
-        "provider": "local",
-        "registry": registry,
-        "online_store": online,
-        "offline_store": {"type": "twotower_features.point_in_time.SnapshotOfflineStore"},
-        "entity_key_serialization_version": 3,
-    }
-
-
-def _connection_string(url: str) -> str:
-    """Feast's spelling of a Redis address: `host:port`, then options with JSON values."""
-    from twotower_features.online.redis import connection_pool
-
-    options = dict(connection_pool(url).connection_kwargs)
-    address = f"{options.pop('host', 'localhost')}:{options.pop('port', 6379)}"
-    if url.startswith("rediss:"):
-        options["ssl"] = True
-    if "path" in options:
-        options["unix_socket_path"] = options.pop("path")
-    escapes = {ord(sign): f"\\u{ord(sign):04x}" for sign in ",$"}
-    plain = {name: value for name, value in options.items() if isinstance(value, str | int | float)}
-    pairs = (f"{name}={json.dumps(value).translate(escapes)}" for name, value in plain.items())
-    return ",".join([address, *pairs])
-
-
-def _read(receipt: Path) -> str | None:
-    return receipt.read_text(encoding="utf-8") if receipt.exists() else None
-
-
-def _fingerprint(views: list[View], registry: Path) -> str:
+def _fingerprint(views: list[View], offline: str, registry: bytes) -> bytes:
     """A digest of what is registered. While it holds, an update need not import Feast."""
-    return hashlib.sha256(repr(views).encode() + registry.read_bytes()).hexdigest()
+    return hashlib.sha256(repr((views, offline)).encode() + registry).hexdigest().encode()
 
 
-def _apply_to_file(views: list[View], registry: Path, config: dict[str, Any]) -> None:
-    """Register the views in a copy, as Feast overwrites in place. A damaged file starts afresh."""
+def _applied_to_file(
+    views: list[View], offline: str, registry: bytes, repo: Path, config: dict[str, Any]
+) -> bytes:
+    """A registry file with the views in it. A damaged one starts afresh."""
     from feast.protos.feast.core.Registry_pb2 import Registry
 
-    with atomic(registry) as draft:
-        with suppress(FileNotFoundError, DecodeError):
-            draft.write_bytes(Registry.FromString(registry.read_bytes()).SerializeToString())
-        _apply(views, registry.parent, config | {"registry": str(draft)})
+    with TemporaryDirectory(prefix="twotower-") as folder:
+        draft = Path(folder, REGISTRY)
+        if registry:
+            with suppress(DecodeError):
+                draft.write_bytes(Registry.FromString(registry).SerializeToString())
+        _apply(views, offline, repo, config | {"registry": str(draft)})
+        return draft.read_bytes()
 
 
-def _apply_to_server(views: list[View], repo: Path, config: dict[str, Any]) -> None:
+def _apply_to_server(views: list[View], offline: str, repo: Path, config: dict[str, Any]) -> None:
     from sqlalchemy.exc import SQLAlchemyError
 
     try:
-        _apply(views, repo, config)
+        _apply(views, offline, repo, config)
     except SQLAlchemyError as error:
         reason = str(error).splitlines()[0]
         raise TwotowerError(f"Cannot use TWOTOWER_FEAST_REGISTRY: {reason}") from None
 
 
-def _apply(views: list[View], repo: Path, config: dict[str, Any]) -> None:
+def _apply(views: list[View], offline: str, repo: Path, config: dict[str, Any]) -> None:
     """Register the views. `FeatureStore.apply` would lock the online database."""
     from feast import Entity, FeatureStore, FeatureView, Field, FileSource, RepoConfig, ValueType
 
@@ -146,7 +95,7 @@ def _apply(views: list[View], repo: Path, config: dict[str, Any]) -> None:
         )
         source = FileSource(
             name=view.name,
-            path=offline_path(view).as_posix(),
+            path=f"{offline}/{view.name}",
             timestamp_field=EVENT_TIME,
             created_timestamp_column=CREATED_TIME,
         )

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -15,6 +14,7 @@ from twotower_core.runtime.storage import Storage
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.ingest.personal import personal_columns
+from twotower_features.ingest.rejects import SET_ASIDE
 from twotower_features.journal.journal import Journal
 from twotower_features.store.manifest import StoredTables
 from twotower_features.store.market import StoredMarket
@@ -52,7 +52,7 @@ def read_export(
     update = Update(
         spec, known, store.storage, commit, journal, frames, cutoff, quick, store.executor
     )
-    export = stage(update, set_aside_file(spec, settings) if set_aside else None)
+    export = stage(update, settings.state(spec) if set_aside else None)
     return replace(export, is_extra=not set_aside)
 
 
@@ -61,7 +61,7 @@ def trial_export(
     spec: Spec,
     frames: Mapping[str, Any] | None = None,
     cutoff: datetime | None = None,
-    set_aside_to: Path | None = None,
+    set_aside_to: Storage | None = None,
 ) -> Iterator[Export]:
     """The tables in a temporary folder, for a spec that may have no home."""
     with TemporaryDirectory(prefix="twotower-") as folder:
@@ -69,12 +69,12 @@ def trial_export(
         yield stage(update, set_aside_to)
 
 
-def stage(update: Update, set_aside_to: Path | None) -> Export:
+def stage(update: Update, set_aside_to: Storage | None) -> Export:
     """The export of an update. Its rows set aside are written even when they stop the reading."""
 
-    def write_set_aside(path: Path) -> None:
+    def write_set_aside(folder: Storage) -> None:
         listed = update.listed.without(personal_columns(update.spec), update.is_erased)
-        listed.write(path, _still_set_aside(update))
+        listed.write(folder, _still_set_aside(update))
 
     try:
         market = StoredMarket(update.spec, update.storage, update.staged(), update.executor)
@@ -83,7 +83,8 @@ def stage(update: Update, set_aside_to: Path | None) -> Export:
         if not (set_aside_to and any(entry.fault for entry in update.listed.entries)):
             raise
         write_set_aside(set_aside_to)
-        raise InputError(f"{error} The rows set aside are in {set_aside_to}.") from None
+        file = set_aside_to.locate(SET_ASIDE)
+        raise InputError(f"{error} The rows set aside are in {file}.") from None
     if set_aside_to:
         write_set_aside(set_aside_to)
     return export
@@ -113,12 +114,12 @@ def validate_export(
     accept_changes: bool = False,
 ) -> Validation:
     """The checks that an export passed. Raises `InputError` if it failed any. Writes nothing."""
-    state = settings.state(spec)
+    profiles = ProfileStore(spec, settings)
     validation = validate(
         spec,
         export,
-        [] if accept_changes else ProfileStore(state).baselines(spec.signature.tables_key),
-        [] if export.is_extra else SuiteStore(state).added(),
+        [] if accept_changes else profiles.baselines(spec.signature.tables_key),
+        [] if export.is_extra else SuiteStore(settings.state(spec)).added(),
         cutoff=cutoff,
         accept_changes=accept_changes,
     )
@@ -128,13 +129,12 @@ def validate_export(
 
 def accept_export(spec: Spec, settings: Settings, validation: Validation) -> None:
     """Make a validated export the one that the next is compared with, and store its suites."""
-    state = settings.state(spec)
     if validation.suites:
-        SuiteStore(state).rewrite(validation.suites)
+        SuiteStore(settings.state(spec)).rewrite(validation.suites)
     if validation.profile:
-        ProfileStore(state).accept(validation.profile)
+        ProfileStore(spec, settings).accept(validation.profile)
 
 
-def set_aside_file(spec: Spec, settings: Settings) -> Path:
-    """The rows that the last reading of the tables left out."""
-    return settings.state(spec) / "set-aside.csv"
+def set_aside_file(spec: Spec, settings: Settings) -> str:
+    """Where the rows are that the last reading of the tables left out."""
+    return settings.state(spec).locate(SET_ASIDE)

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 import polars as pl
 import pyarrow as pa
-from feast import FeatureView, RepoConfig
+from feast import FeatureView, FileSource, RepoConfig
 from feast.infra.offline_stores.dask import (
     DaskOfflineStore,
     DaskOfflineStoreConfig,
@@ -21,8 +21,10 @@ from feast.infra.offline_stores.dask import (
 from feast.utils import _get_requested_feature_views_to_features_dict as requested_features
 
 from twotower_core.data.dataset import TIME
+from twotower_core.runtime.storage import Storage
 from twotower_features.offline import OfflineTable
-from twotower_features.views import EVENT_TIME, OWNER, View
+from twotower_features.repository import OWNER
+from twotower_features.views import EVENT_TIME, View
 
 
 class SnapshotOfflineStoreConfig(DaskOfflineStoreConfig):
@@ -75,7 +77,9 @@ def _join(
     for view, features in wanted.items():
         (key,) = view.join_keys
         ids = pl.Series(joined[view.projection.join_key_map.get(key, key)]).cast(pl.String)
-        table = OfflineTable(repo, View(view.name, key, view.description, {}))
+        assert isinstance(view.batch_source, FileSource)
+        folder = Storage(FileSource.get_uri_for_file_path(repo, view.batch_source.path))
+        table = OfflineTable(folder, View(view.name, key, view.description, {}))
         found = table.as_of(ids, times, features)
         prefix = f"{view.projection.name_to_use()}__" if prefixed else ""
         for name in features:

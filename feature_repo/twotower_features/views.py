@@ -12,8 +12,7 @@ from twotower_core.data.feature_kinds import KINDS
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import KindName, Signature
-
-OWNER = "twotower"  # Of our objects in the registry.
+from twotower_features.repository import CONFIG, write_repository
 
 USER_ID, ITEM_ID = "user_id", "item_id"
 
@@ -112,13 +111,13 @@ def feature_name(column: str) -> str:
 
 
 def repo_folder(spec: Spec, settings: Settings) -> Path:
-    """The Feast repository, for `feast -c FOLDER ...` and `FeatureStore(repo_path=FOLDER)`."""
-    return settings.folder("features", spec.slug)
+    """The Feast repository, for `feast -c FOLDER ...` and `FeatureStore(repo_path=FOLDER)`.
 
-
-def offline_path(view: View) -> Path:
-    """A view's folder, relative to the repository so that a home can be moved."""
-    return Path(OFFLINE, view.name)
+    With a storage set, a home that lacks it gets it now.
+    """
+    folder = settings.folder("features", spec.slug)
+    is_missing = settings.storage_uri and not (folder / CONFIG).exists()
+    return write_repository(spec, settings) if is_missing else folder
 
 
 def _typed(columns: Mapping[str, KindName]) -> dict[str, pl.DataType]:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 
@@ -20,7 +22,7 @@ def publish_vectors(shop, release, known_at, users, items, *, before_publishing=
         "items": computation(ITEM_EMBEDDING, items),
     }
     before_publishing()
-    return publish(
+    folder = publish(
         shop.spec,
         shop.settings,
         release=release,
@@ -29,3 +31,4 @@ def publish_vectors(shop, release, known_at, users, items, *, before_publishing=
         erasures=erasures,
         **rows,
     )
+    return folder and Path(folder)

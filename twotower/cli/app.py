@@ -28,6 +28,7 @@ for panel, commands in {
         operating.promote,
         operating.rollback,
         operating.erase,
+        operating.feast_repo,
     ),
 }.items():
     for command in commands:

@@ -11,6 +11,7 @@ from twotower.project import Project
 from twotower_core.errors import InputError
 from twotower_core.runtime.files import atomic
 from twotower_core.runtime.parquet import parquet_writer
+from twotower_core.runtime.storage import Storage
 from twotower_core.spec.signature import Signature
 from twotower_features.ingest.loader import read_table
 from twotower_features.ingest.raw_table import RawTable
@@ -40,7 +41,9 @@ def recommend_to_file(
         parts = live.recommend_in_parts(frame, k, only_new)
         first = next(parts)
         with (
-            _csv_writer(out) if out.suffix == ".csv" else parquet_writer(out, first.schema) as write
+            _csv_writer(out)
+            if out.suffix == ".csv"
+            else parquet_writer(Storage(str(out.parent)), out.name, first.schema) as write
         ):
             for feeds in chain([first], parts):
                 write(feeds)

@@ -76,6 +76,11 @@ def report(
     print(shutil.copy(found, copy) if copy else found)
 
 
+def feast_repo(spec: SpecPath) -> None:
+    """Write the Feast repository in this home, and print its path."""
+    print(twotower.Project(spec).feast_repo())
+
+
 def erase(spec: SpecPath, user: Annotated[str, typer.Option(help="The user's id.")]) -> None:
     """Delete what is stored of a user, and ignore their rows in the tables from now on."""
     twotower.Project(spec).erase(user)

@@ -76,7 +76,10 @@ def serve(
 ) -> None:
     """Serve the HTTP API and the explorer page."""
     from twotower_serving.api import server
+    from twotower_serving.registry.versions import wait_briefly_for_mlflow
 
+    wait_briefly_for_mlflow()
+    twotower.Project(spec)  # It moves what the home has to a storage that has been set since.
     server.serve(spec, host=host, port=port, search=search, alias=alias, workers=workers)
 
 

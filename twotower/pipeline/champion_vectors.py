@@ -12,9 +12,9 @@ import polars as pl
 from twotower.pipeline.tables_by_signature import has_fresh_data
 from twotower_core.data.clock import CLOCK_SKEW, to_micros
 from twotower_core.data.event_log import EventLog
-from twotower_core.runtime.locks import lock
 from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.spec.signature import Signature
+from twotower_features.locks import hold
 from twotower_features.materialization import embeddings
 from twotower_features.materialization.changes import Computation
 from twotower_features.materialization.rows import HISTORY_COLUMNS, Rows
@@ -50,7 +50,7 @@ def publish_champion(
     spec, settings = registry.spec, registry.settings
     if not spec.serving.publish_embeddings:
         return "nothing: `serving.publish_embeddings` is off"
-    with lock(settings.state(spec) / "publish.lock"):  # So that the last to finish is right.
+    with hold(spec, settings, "publish"):  # So that the last to finish is right.
         if (version := registry.resolve(CHAMPION)) is None:
             return "nothing: there is no champion yet"
         if not again and embeddings.published_release(spec, settings) == version:

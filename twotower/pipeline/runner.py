@@ -2,22 +2,23 @@
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, get_type_hints
 
+from twotower.pipeline.move_to_storage import move_to_storage
 from twotower.pipeline.pipelines import PIPELINES, Step
 from twotower.pipeline.run_record import RunRecord
-from twotower.pipeline.runs import Run, run_lock
+from twotower.pipeline.runs import RUN_LOCK, Run
 from twotower.pipeline.step_results import Judged, StepResult
-from twotower_core.errors import RefusedError
-from twotower_core.runtime.files import remove
-from twotower_core.runtime.locks import lock, try_lock
+from twotower_core.errors import RefusedError, TwotowerError
 from twotower_core.runtime.progress import Progress, Watcher, unwatched
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
+from twotower_features.locks import hold, try_hold
 
 
 def run_pipeline(
@@ -31,25 +32,26 @@ def run_pipeline(
     accept_changes: bool = False,
     prepares: str | None = None,
 ) -> Run:
-    """Do every step of a pipeline, once any other run of the spec in this home has ended."""
-    turn = run_lock(spec, Settings.from_environment(spec))
+    """Do every step of a pipeline, once any other such run of the spec has ended."""
+    settings = Settings.from_environment(spec)
+    with ExitStack() as held:
 
-    def wait(progress: Progress) -> str:
-        lock(turn).close()
-        return "another run of this spec has finished"
+        def wait(progress: Progress) -> str:
+            held.enter_context(hold(spec, settings, RUN_LOCK))
+            return "another run of this spec has finished"
 
-    while not (held := try_lock(turn)):
-        watcher("wait", wait)
-    with (
-        held,
-        Run.start(spec, pipeline, None, cutoff, local=local, accept_changes=accept_changes) as run,
-    ):
+        if not held.enter_context(try_hold(spec, settings, RUN_LOCK)):
+            watcher("wait", wait)
+        run = held.enter_context(
+            Run.start(spec, pipeline, None, cutoff, local=local, accept_changes=accept_changes)
+        )
         run.frames, run.record.prepares = frames, prepares
         try:
             for step in PIPELINES[pipeline]:
                 watcher(step.name, partial(_perform, run, step))
         finally:
-            remove(run.work)
+            with suppress(TwotowerError):  # Pruning will see to it.
+                run.remove_work()
     return run
 
 
@@ -68,6 +70,7 @@ def run_step(
     A step can be repeated. A `cutoff` makes the run a backfill, which sees only earlier events.
     """
     spec = Spec.load(spec_path)
+    move_to_storage(spec, Settings.from_environment(spec))
     if step is PIPELINES[pipeline][0]:
         run = Run.start(spec, pipeline, run_id, cutoff, local=local, accept_changes=accept_changes)
     else:

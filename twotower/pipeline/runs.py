@@ -4,20 +4,23 @@ import json
 import re
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import polars as pl
 from pydantic import BaseModel
 
+from twotower.pipeline.move_to_storage import refuse_while_moving
 from twotower.pipeline.run_record import RunRecord
 from twotower.pipeline.shard_execution import event_store
 from twotower_core.errors import InputError, TwotowerError
-from twotower_core.runtime.files import atomic, remove, write_text
+from twotower_core.runtime.files import remove
 from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.runtime.storage import Storage
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
@@ -36,7 +39,9 @@ RECORD = "record.json"
 WORK, TABLES = "work", "tables"
 RUNS_KEPT = 10  # Of each pipeline. Every report stays in MLflow.
 
-_STORED = "tables.json"
+RUN_LOCK = "run"  # By which commands that change a spec's data take turns.
+
+_KEPT, _SPEC, _STORED, _TRAINED = "kept.json", "spec.json", "tables.json", "trained"
 
 
 class _Kept(BaseModel):
@@ -44,20 +49,16 @@ class _Kept(BaseModel):
     signatures: dict[str, Signature]
 
 
-def runs_folder(spec: Spec, settings: Settings) -> Path:
-    return settings.folder("runs", spec.slug)
-
-
-def run_lock(spec: Spec, settings: Settings) -> Path:
-    """The lock by which commands that change a spec's data take turns."""
-    return settings.state(spec) / "run.lock"
+def runs_folder(spec: Spec, settings: Settings) -> Storage:
+    return settings.storage("runs", spec.slug)
 
 
 def tables_in_use(spec: Spec, settings: Settings) -> Iterator[StoredTables]:
     """The tables that the runs under way have read."""
-    for file in runs_folder(spec, settings).glob(f"*/{WORK}/{TABLES}/*/{_STORED}"):
-        with suppress(FileNotFoundError):
-            yield StoredTables.model_validate_json(file.read_bytes())
+    runs = runs_folder(spec, settings)
+    for name in runs.names():
+        if name.endswith(f"/{_STORED}") and (content := runs.read_if_exists(name)):
+            yield StoredTables.model_validate_json(content)
 
 
 @dataclass
@@ -77,8 +78,10 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self._resources.close()
+        if not (failure or self.storage.path):  # After a failure, it has training's checkpoints.
+            remove(self.work)
 
     @classmethod
     def start(
@@ -104,24 +107,30 @@ class Run:
             accept_changes=accept_changes,
         )
         run = cls(spec, Settings.from_environment(spec), record)
+        refuse_while_moving(spec, run.settings)
+        run.storage.clear()
         remove(run.folder)
-        earlier = runs_folder(spec, run.settings).glob(f"{pipeline}-*/{RECORD}")
-        for old in sorted(earlier, key=lambda old: old.stat().st_mtime)[: 1 - RUNS_KEPT]:
-            remove(old.parent)
-        run.work.mkdir(parents=True)
-        write_text(run.work / "spec.json", spec.model_dump_json())
+        runs = runs_folder(spec, run.settings)
+        earlier = [name for name in runs.children() if name.startswith(f"{pipeline}-")]
+        earlier.sort(key=lambda name: runs.modified(f"{name}/{RECORD}") or now)
+        for old in earlier[: 1 - RUNS_KEPT]:
+            (runs / old).clear()
         run.save()
+        (run.storage / WORK).write(_SPEC, spec.without_paths().model_dump_json().encode())
         return run
 
     @classmethod
     def resume(cls, spec: Spec, pipeline: str, run_id: str) -> Self:
-        """A run that another process started, with the spec as it was then."""
+        """A run that another process started, with the spec as it was then, less its paths."""
         settings = Settings.from_environment(spec)
         folder = runs_folder(spec, settings) / _folder_name(pipeline, run_id)
-        if not (folder / WORK).exists():
+        if (pinned := (folder / WORK).read_if_exists(_SPEC)) is None:
             raise TwotowerError(f"The files of run {run_id} are gone. Repeat it from `validate`.")
-        pinned = Spec.parse(json.loads((folder / WORK / "spec.json").read_bytes()), spec.folder)
-        return cls(pinned, settings, RunRecord.model_validate_json((folder / RECORD).read_bytes()))
+        record = RunRecord.model_validate_json(folder.read(RECORD))
+        run = cls(Spec.parse(json.loads(pinned), spec.folder), settings, record)
+        if not folder.path:
+            remove(run.work / _TRAINED)  # Another home may have trained again since.
+        return run
 
     @property
     def key(self) -> str:
@@ -129,12 +138,18 @@ class Run:
         return f"{self.record.id}-{int(1000 * self.record.started.timestamp()):x}"
 
     @property
-    def folder(self) -> Path:
+    def storage(self) -> Storage:
+        """The run's record, and in `WORK` the files that one step leaves for another."""
         return runs_folder(self.spec, self.settings) / self.record.id
 
     @property
+    def folder(self) -> Path:
+        """That folder if it is on this machine, and otherwise one in the home."""
+        return self.storage.path or self.settings.home / "runs" / self.spec.slug / self.record.id
+
+    @property
     def work(self) -> Path:
-        """Large files that only the run's own steps need."""
+        """Large files that a step makes on this machine."""
         return self.folder / WORK
 
     @property
@@ -164,13 +179,14 @@ class Run:
         """The tables as a release with this signature reads them, if the run has read them so."""
         reading = signature.tables_key, signature.model.history
         if reading not in self._markets:
-            if not (folder := self.work / TABLES / signature.tables_key).exists():
+            folder = self.storage / WORK / TABLES / signature.tables_key
+            if (tables := folder.read_if_exists(_STORED)) is None:
                 return None
             same = reading == (self.spec.signature.tables_key, self.spec.model.history)
             self._markets[reading] = StoredMarket(
                 self.spec if same else self.spec.under(signature),
                 self.store.storage,
-                StoredTables.model_validate_json((folder / _STORED).read_bytes()),
+                StoredTables.model_validate_json(tables),
                 self.store.executor,
                 FeastFeatures.load(folder),
             )
@@ -179,10 +195,9 @@ class Run:
     def keep(self, market: StoredMarket) -> None:
         """Hold on to a reading of the tables for the later steps, whatever the store does next."""
         key = market.spec.signature.tables_key
-        with atomic(self.work / TABLES / key) as draft:
-            draft.mkdir()
-            (draft / _STORED).write_text(market.tables.model_dump_json())
-            market.feast.save(draft)
+        folder = self.storage / WORK / TABLES / key
+        market.feast.save(folder)
+        folder.write(_STORED, market.tables.model_dump_json().encode(), durable=False)
         self.store.keep(market.tables)
         self._markets[key, market.spec.model.history] = market
 
@@ -191,10 +206,10 @@ class Run:
 
         While MLflow is down or unchanged no alias can move, so hourly runs take the last known.
         """
-        file, revision = self.settings.state(self.spec) / "kept.json", self.registry.revision()
+        state, revision = self.settings.state(self.spec), self.registry.revision()
         known = None
-        if self.record.pipeline == "features" and file.exists():
-            known = _Kept.model_validate_json(file.read_bytes())
+        if self.record.pipeline == "features" and (stored := state.read_if_exists(_KEPT)):
+            known = _Kept.model_validate_json(stored)
         if known and revision and known.revision == revision:
             return known.signatures
         try:
@@ -207,10 +222,8 @@ class Run:
             return known.signatures
         kept = {version: signature for version, signature in found.items() if signature}
         is_lasting = kept == found and not self.record.prepares
-        write_text(
-            file,
-            _Kept(revision=revision if is_lasting else None, signatures=kept).model_dump_json(),
-        )
+        known = _Kept(revision=revision if is_lasting else None, signatures=kept)
+        state.write(_KEPT, known.model_dump_json().encode())
         return kept
 
     def take_snapshot(self) -> str:
@@ -232,7 +245,21 @@ class Run:
         """What the step `train` made."""
         from twotower_training.loop import TrainedModel
 
-        return TrainedModel.load(self.work / "trained")
+        return TrainedModel.load(self.trained)
+
+    @property
+    def trained(self) -> Path:
+        """The files of `model`, on this machine."""
+        return (self.storage / WORK / _TRAINED).local_copy(self.work / _TRAINED)
+
+    @contextmanager
+    def training(self) -> Iterator[Path]:
+        """Yield the path to make those files at. They replace any of an earlier attempt."""
+        stored, folder = self.storage / WORK / _TRAINED, self.work / _TRAINED
+        stored.clear()
+        remove(folder)
+        yield folder
+        stored.put_folder(folder)
 
     def release(self, version: str, *, twin: bool = False) -> "Release":
         """A registered release, or its twin from before the held-out window, opened once a run."""
@@ -256,12 +283,21 @@ class Run:
             )
         return self._indexes[version, snapshot]
 
-    def outcomes_file(self, method: str) -> Path:
-        """Where the step `evaluate` leaves a method's result on each held-out session."""
-        return self.work / f"{method}.parquet"
+    def save_outcomes(self, method: str, outcomes: pl.DataFrame) -> None:
+        """Leave a method's result on each held-out session for the gate."""
+        with (self.storage / WORK).writing(f"{method}.parquet", durable=False) as file:
+            outcomes.write_parquet(file)
+
+    def outcomes_file(self, method: str) -> Path | bytes:
+        """What `save_outcomes` left, as polars reads it."""
+        return (self.storage / WORK).path_or_content(f"{method}.parquet")
 
     def save(self) -> None:
-        write_text(self.folder / RECORD, self.record.model_dump_json())
+        self.storage.write(RECORD, self.record.model_dump_json().encode())
+
+    def remove_work(self) -> None:
+        (self.storage / WORK).clear()
+        remove(self.work)
 
 
 def _folder_name(pipeline: str, run_id: str) -> str:

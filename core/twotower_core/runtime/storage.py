@@ -11,7 +11,9 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, BinaryIO, Self
 
 from fsspec import AbstractFileSystem
@@ -19,7 +21,8 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from twotower_core.errors import TwotowerError
-from twotower_core.runtime.files import DRAFT_PREFIX, atomic
+from twotower_core.redaction import without_credentials
+from twotower_core.runtime.files import DRAFT_PREFIX, atomic, remove_drafts
 from twotower_core.runtime.locks import check_leases
 
 _OBJECT_STORES = {"s3", "gs", "abfs"}
@@ -51,7 +54,7 @@ class Storage:
     url: str = field(repr=False)
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(f"{self.url.rstrip('/')}/{name}")
+        return type(self)(f"{self.url.rstrip('/')}/{name}") if name else self
 
     @property
     def path(self) -> Path | None:
@@ -59,18 +62,41 @@ class Storage:
         folder = self.url.removeprefix("file://")
         return None if "://" in folder else Path(folder).expanduser().absolute()
 
+    def locate(self, name: str = "") -> str:
+        """The path or address of a file or of this folder, with no credentials."""
+        return str(self.path / name) if self.path else without_credentials((self / name).url)
+
     def write(self, name: str, content: bytes | memoryview, *, durable: bool = True) -> None:
-        check_leases()
+        with self.writing(name, durable=durable) as file:
+            file.write(content)
+
+    @contextmanager
+    def writing(self, name: str, *, durable: bool = True) -> Iterator[BinaryIO]:
+        """Yield a file to write, which gets the name if the block succeeds."""
         if self.path:
             with atomic(self.path / name) as draft, draft.open("wb") as file:
-                file.write(content)
+                yield file
                 if durable:
                     file.flush()
                     os.fdatasync(file)
+                check_leases()
+        else:
+            with TemporaryFile() as file:  # It has no name, so not even a kill leaves a copy.
+                yield file
+                file.seek(0)
+                self.put_file(name, Path(f"/dev/fd/{file.fileno()}"))
+
+    def put_file(self, name: str, source: Path) -> None:
+        """Store a copy of a file that is on this machine."""
+        if self.path:
+            with self.writing(name) as file, source.open("rb") as content:
+                shutil.copyfileobj(content, file)
             return
+        check_leases()
         with self._reaching() as (system, root):
             make_folder(system, posixpath.dirname(f"{root}/{name}"))
-            system.pipe_file(f"{root}/{name}", bytes(content), **_deadline(system, len(content)))
+            deadline = _deadline(system, source.stat().st_size)
+            system.put_file(str(source), f"{root}/{name}", **deadline)
 
     def read(self, name: str) -> bytes:
         with self._reaching() as (system, root):
@@ -87,6 +113,13 @@ class Storage:
         """Whether there is a file or a folder of this name."""
         with self._reaching() as (system, root):
             return bool(system.exists(f"{root}/{name}"))
+
+    def modified(self, name: str) -> datetime | None:
+        """When a file was last written, or None if it is not there."""
+        with self._reaching() as (system, root), suppress(FileNotFoundError):
+            time: datetime = system.modified(f"{root}/{name}")
+            return time
+        return None
 
     def path_or_content(self, name: str) -> Path | bytes:
         """A file as polars reads it: by its path on this machine, or else from its bytes."""
@@ -106,11 +139,17 @@ class Storage:
         with self._reaching() as (system, root):
             return [path.removeprefix(root).lstrip("/") for path in system.find(root)]
 
+    def sizes(self) -> dict[str, int]:
+        """The bytes in each of `names`."""
+        with self._reaching() as (system, root):
+            found = system.find(root, detail=True).items()
+            return {path.removeprefix(root).lstrip("/"): each["size"] for path, each in found}
+
     def children(self) -> list[str]:
         """The names of the files and folders just below, in order, less drafts."""
         with self._reaching() as (system, root), suppress(FileNotFoundError):
-            paths = [path.rstrip("/") for path in system.ls(root, detail=False)]
-            names = (posixpath.basename(path) for path in paths if path != root)
+            paths = os.listdir(root) if self.path else system.ls(root, detail=False)  # noqa: PTH208
+            names = (posixpath.basename(p.rstrip("/")) for p in paths if p.rstrip("/") != root)
             return sorted(name for name in names if not name.startswith(DRAFT_PREFIX))
         return []
 
@@ -125,7 +164,7 @@ class Storage:
             return
         files = [file.relative_to(source) for file in source.rglob("*") if file.is_file()]
         for file in files:
-            self._upload(source / file, file.as_posix())
+            self.put_file(file.as_posix(), source / file)
         self.write(_CONTENTS, json.dumps([file.as_posix() for file in files]).encode())
 
     def has_folder(self) -> bool:
@@ -156,11 +195,10 @@ class Storage:
         with self._reaching() as (system, root), suppress(FileNotFoundError):
             system.rm(root, recursive=True)
 
-    def _upload(self, file: Path, name: str) -> None:
-        check_leases()
-        with self._reaching() as (system, root):
-            make_folder(system, posixpath.dirname(f"{root}/{name}"))
-            system.put_file(str(file), f"{root}/{name}", **_deadline(system, file.stat().st_size))
+    def remove_drafts(self) -> None:
+        """Delete what killed writers left just below. No one may be writing there."""
+        if self.path:
+            remove_drafts(self.path)
 
     def _download(self, name: str, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 from twotower_core.errors import InputError
-from twotower_core.runtime.files import write_text
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import EntityInputs
@@ -14,18 +13,19 @@ CONFIG = "feature_store.yaml"
 
 
 def remember_repos(spec: Spec, settings: Settings) -> None:
-    """Note in the home where the spec's Feast features are, for the releases trained on them."""
+    """Note where the spec's Feast features are, for the releases trained on them."""
     for table in (spec.items, spec.users):
         if table and table.feast:
-            write_text(_note(spec, settings, table), table.feast.repo)
+            settings.state(spec).write(_note(table), table.feast.repo.encode())
 
 
 def repo_of(spec: Spec, settings: Settings, inputs: EntityInputs) -> Path:
     """The spec's repository if it names these very features, or else the last that a spec did."""
     table = spec.users if inputs.prefix == "user" else spec.items
-    named, note = table and table.feast, _note(spec, settings, inputs)
-    if note.exists() and not (table and named and _note(spec, settings, table) == note):
-        noted = _folder(spec, note.read_text(encoding="utf-8"))
+    named, note = table and table.feast, _note(inputs)
+    is_the_specs = table and named and _note(table) == note
+    if not is_the_specs and (repo := settings.state(spec).read_if_exists(note)) is not None:
+        noted = _folder(spec, repo.decode())
         if not named or (noted / CONFIG).exists():
             return noted
     if not named:
@@ -33,10 +33,10 @@ def repo_of(spec: Spec, settings: Settings, inputs: EntityInputs) -> Path:
     return _folder(spec, named.repo)
 
 
-def _note(spec: Spec, settings: Settings, inputs: EntityInputs) -> Path:
+def _note(inputs: EntityInputs) -> str:
     assert inputs.feast
     content = json.dumps([inputs.feast.key, inputs.feast_columns], sort_keys=True)
-    return settings.state(spec) / f"feast-repo-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
+    return f"feast-repo-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
 
 
 def _folder(spec: Spec, repo: str) -> Path:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Self
 
 import polars as pl
@@ -11,13 +10,14 @@ from pydantic import BaseModel
 
 from twotower_core.errors import InputError
 from twotower_core.redaction import without_credentials
-from twotower_core.runtime.files import atomic
+from twotower_core.runtime.storage import Storage
 from twotower_core.spec.tables import Source
 from twotower_features.ingest.personal import PersonalColumns
 from twotower_features.ingest.sources import grid
 from twotower_features.ingest.sources.selection import ROW as ROW
 from twotower_features.ingest.values.cells import as_written, to_labels
 
+SET_ASIDE = "set-aside.csv"
 FILE = "\0file"  # With `ROW`, where a row came from. No header has this name.
 
 # In such a row, any cell may be in the wrong column.
@@ -97,8 +97,8 @@ class Rejects:
 
         return replace(self, entries=[cleared(entry) for entry in self.entries])
 
-    def write(self, path: Path, kept: pl.Expr | None = None) -> None:
-        """A CSV file of the rows set aside: their origin, the reason, and the cells read.
+    def write(self, folder: Storage, kept: pl.Expr | None = None) -> None:
+        """Write the CSV file of the rows set aside: their origin, the reason and the cells read.
 
         `kept` chooses the rows of the present file that stay in it.
         """
@@ -120,14 +120,14 @@ class Rejects:
                     reason=pl.lit(entry.reason),
                 )
             )
-        if kept is not None:
+        if kept is not None and (content := folder.read_if_exists(SET_ASIDE)):
             # The file is the user's to edit.
-            with suppress(FileNotFoundError, pl.exceptions.PolarsError):
-                earlier = pl.read_csv(path, infer_schema=False, glob=False).filter(kept)
+            with suppress(pl.exceptions.PolarsError):
+                earlier = pl.read_csv(content, infer_schema=False).filter(kept)
                 parts.append(earlier.cast({"row": pl.UInt32}))
         rows = pl.concat(parts, how="diagonal")
         rows = rows.filter(pl.int_range(pl.len()).over("table", "reason") < MOST_LISTED)
-        with atomic(path) as draft:
+        with folder.writing(SET_ASIDE, durable=False) as draft:
             spreadsheet_safe(rows).write_csv(draft)
 
 

@@ -1,7 +1,6 @@
 """What reading a spec's tables found."""
 
 from datetime import datetime
-from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -16,7 +15,7 @@ class DataSummary(BaseModel):
     out_of_reach: float  # The share of events.
     warnings: list[str]
 
-    def describe(self, set_aside_file: Path) -> str:
+    def describe(self, set_aside_file: str) -> str:
         """A line of counts, and then one for each thing that deserves a look."""
         lines = [
             f"{self.events:,} events from {self.first_event:%Y-%m-%d} to {self.last_event:%Y-%m-%d}"

@@ -20,7 +20,6 @@ from twotower_features.journal.migration import Migration
 from twotower_features.online.connection import open_database
 from twotower_features.online.database import CLOSED, LIVE_EVENTS, SETTLED, Database, StoreDownError
 from twotower_features.time_precision import Precision
-from twotower_features.views import repo_folder
 
 EventsOf = Callable[[pl.Series], pl.DataFrame]  # The events of some users.
 
@@ -51,7 +50,7 @@ class Journal:
     def __init__(self, spec: Spec, settings: Settings) -> None:
         self._signature = spec.signature
         self._store = open_database(spec, settings, _TIMEOUT_S)
-        self._erasures = Erasures(repo_folder(spec, settings), self._store)
+        self._erasures = Erasures(spec, settings, self._store)
         self._migration = Migration(spec, settings, self._store, self._erasures)
         self._caught_up = False
         self._closed: tuple[str | None, frozenset[str]] = (None, frozenset())

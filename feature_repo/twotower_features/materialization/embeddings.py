@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import datetime
-from pathlib import Path
 
 import polars as pl
 
 from twotower_core.arrays import Floats
 from twotower_core.data.dataset import TIME
-from twotower_core.runtime.files import atomic, remove_drafts
-from twotower_core.runtime.parquet import parquet_writer
+from twotower_core.runtime.parquet import parquet_writer, scan_parquet
 from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.runtime.storage import Storage
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.definitions import register
@@ -22,7 +21,7 @@ from twotower_features.materialization.writer import writing
 from twotower_features.online.connection import open_database
 from twotower_features.views import ITEM_EMBEDDING, USER_EMBEDDING, USER_ID, View
 
-_EXPORT = "embeddings"
+EXPORT = "embeddings"
 _PUBLISHED = "published"
 _FILES = {USER_EMBEDDING.name: "users.parquet", ITEM_EMBEDDING.name: "items.parquet"}
 
@@ -44,8 +43,8 @@ def publish(
     items: Computation,
     erasures: int,
     progress: Progress = unwatched,
-) -> Path | None:
-    """Replace the vectors, and return the folder of the export.
+) -> str | None:
+    """Replace the vectors, and return where the export is.
 
     If later vectors are already published, these go only into the offline store. If there have been
     more `erasures` than the users' rows know of, nothing is done and the result is None.
@@ -63,18 +62,18 @@ def publish(
         register(spec, settings)
         if online:
             writer.note(_PUBLISHED, release)
-    return writer.repo / _EXPORT
+    return writer.repo.locate(EXPORT)
 
 
 @contextmanager
 def _exporting(
-    repo: Path, view: View, dimensions: int, known_at: datetime
+    repo: Storage, view: View, dimensions: int, known_at: datetime
 ) -> Iterator[Callable[[Changes], None]]:
     vector = pl.Array(pl.Float32, dimensions)
     schema = pl.Schema(
         {view.key: pl.String(), "vector": vector, "release": pl.String(), "known_at": TIME}
     )
-    with parquet_writer(repo / _EXPORT / _FILES[view.name], schema) as write:
+    with parquet_writer(repo / EXPORT, _FILES[view.name], schema) as write:
         yield lambda rows: write(
             rows.features.select(
                 rows.ids.alias(view.key), "vector", "release", known_at=known_at
@@ -87,10 +86,10 @@ def published_release(spec: Spec, settings: Settings) -> str | None:
     return open_database(spec, settings, timeout_s=2).note(_PUBLISHED) or None
 
 
-def erase_from_export(repo: Path, user_ids: Sequence[str]) -> None:
-    file = repo / _EXPORT / _FILES[USER_EMBEDDING.name]
-    remove_drafts(file.parent)
-    if file.exists():
-        with atomic(file) as draft:
+def erase_from_export(repo: Storage, user_ids: Sequence[str]) -> None:
+    folder, name = repo / EXPORT, _FILES[USER_EMBEDDING.name]
+    folder.remove_drafts()
+    if folder.exists(name):
+        with folder.writing(name) as draft:
             others = ~pl.col(USER_ID).is_in(user_ids)
-            pl.scan_parquet(file, glob=False).filter(others).sink_parquet(draft)
+            scan_parquet(folder, [name]).filter(others).sink_parquet(draft)

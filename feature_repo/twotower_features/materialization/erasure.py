@@ -19,7 +19,7 @@ def erase_user(spec: Spec, settings: Settings, user_id: str) -> None:
         before = journal.erasures()
         journal.erase(user_id)
         erasures = before, journal.erasures()
-        for view in [*all_views(spec), *pinned_views(writer.repo)]:
+        for view in [*all_views(spec), *pinned_views(writer)]:
             if view.key == USER_ID:
                 writer.erase(view, stored_as)
         erase_expired(writer.repo, stored_as)

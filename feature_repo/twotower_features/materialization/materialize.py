@@ -21,7 +21,6 @@ from twotower_features.materialization.pinned_views import pinning
 from twotower_features.materialization.plans import Planner
 from twotower_features.materialization.rolling_window import RollingWindow
 from twotower_features.materialization.writer import NEWEST_EVENT, writing
-from twotower_features.offline import OfflineTable
 from twotower_features.online.connection import open_database
 from twotower_features.online.layout import THROUGH, Layout, is_history, view_keys
 from twotower_features.store.market import StoredMarket
@@ -63,9 +62,7 @@ def materialize(
         market = next(iter(sources.values()))
         kept = [*(other.spec.signature for other in others), *frozen]
         histories = {key: source for key, source in sources.items() if is_history(key)}
-        window = RollingWindow(
-            writer.repo, histories, journal, None if online else to_micros(cutoff)
-        )
+        window = RollingWindow(writer, histories, journal, None if online else to_micros(cutoff))
         plan = Planner(writer, window, cutoff, online)
         own = plan.history(market), plan.profile(market)
         extra = {
@@ -83,7 +80,7 @@ def materialize(
             users = [writer.update(each, cutoff, online, progress) for each in own]
         items = [writer.update(each, cutoff, online, progress) for each in plan.items(market)]
         for view in (USER_EMBEDDING, ITEM_EMBEDDING):
-            OfflineTable(writer.repo, view).conform()
+            writer.offline.table(view).conform()
         register(spec, settings)
         if online:
             stored = filter(is_history, Layout.read(writer.database).views)

@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from pathlib import Path
 
 from twotower_core.runtime.progress import Progress
 from twotower_core.spec.signature import Signature
@@ -23,7 +22,7 @@ from twotower_features.online.layout import (
     view_keys,
 )
 from twotower_features.store.market import StoredMarket
-from twotower_features.views import OFFLINE, USER_ID, View
+from twotower_features.views import USER_ID, View
 
 
 @contextmanager
@@ -73,14 +72,14 @@ def pinning(
         views |= {key: plain_view(key) for key in own_keys}
         note()
     noted = map(_named, filter(is_key, writer.database.note_names()))
-    for view in [*noted, *pinned_views(writer.repo)]:
+    for view in [*noted, *pinned_views(writer)]:
         if view.name not in views.values():
             writer.drop(view)
 
 
-def pinned_views(repo: Path) -> list[View]:
+def pinned_views(writer: Writer) -> list[View]:
     """The pinned views that have offline files, without their features."""
-    return [_named(folder.name) for folder in (repo / OFFLINE).glob("*") if is_key(folder.name)]
+    return [_named(name) for name in writer.offline.folder.children() if is_key(name)]
 
 
 def _named(name: str) -> View:

@@ -4,7 +4,6 @@ from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.materialization.pinned_views import pinned_views
 from twotower_features.materialization.writer import writing
-from twotower_features.offline import OfflineTable
 from twotower_features.views import ITEM_EMBEDDING, USER_EMBEDDING, all_views
 
 KEPT_SNAPSHOTS = 720  # A month of hourly ones.
@@ -17,6 +16,6 @@ def prune(spec: Spec, settings: Settings) -> None:
     with writing(spec, settings) as writer:
         for view in all_views(spec):
             keep = KEPT_EMBEDDINGS if view in (USER_EMBEDDING, ITEM_EMBEDDING) else KEPT_SNAPSHOTS
-            OfflineTable(writer.repo, view).fold(keep)
-        for view in pinned_views(writer.repo):
-            OfflineTable(writer.repo, view).fold(KEPT_PINNED)
+            writer.offline.table(view).fold(keep)
+        for view in pinned_views(writer):
+            writer.offline.table(view).fold(KEPT_PINNED)

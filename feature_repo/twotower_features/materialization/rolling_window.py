@@ -9,7 +9,6 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -18,17 +17,18 @@ import pyarrow.parquet as pq
 from twotower_core.data.clock import DAY, to_datetime
 from twotower_core.data.columns import label_column
 from twotower_core.data.dataset import EVENTS, TIME
-from twotower_core.runtime.files import remove_drafts
-from twotower_core.runtime.parquet import parquet_writer
+from twotower_core.runtime.parquet import bounds, parquet_writer, read_footer, scan_parquet
+from twotower_core.runtime.storage import Storage
 from twotower_features.journal.entries import matches
 from twotower_features.journal.journal import Journal
+from twotower_features.materialization.writer import Writer
 from twotower_features.offline import OfflineTable
 from twotower_features.store.market import StoredMarket
 from twotower_features.store.states import State, in_state
 from twotower_features.user_ranges import UserRange
 from twotower_features.views import USER_HISTORY, USER_ID
 
-_FOLDER = "expiry"
+EXPIRY = "expiry"
 _EXPIRED, _UNLISTED = "expired.parquet", "unlisted.parquet"
 _STAMP = "twotower"  # In the first file's metadata: the window's edge, and a digest of its days.
 _STRAYS = 0.01
@@ -41,7 +41,7 @@ _SCHEMA = pl.Schema({name: EVENTS[name] for name in (*_PAIR, "kind", "time")})
 class RollingWindow:
     """Of each user's expired events with one item and kind, the first and the last are kept."""
 
-    repo: Path
+    writer: Writer
     histories: Mapping[str, StoredMarket]  # The tables for each history key, the spec's first.
     journal: Journal
     before: int | None = None  # For a backfill, which changes no file: its cutoff.
@@ -58,9 +58,9 @@ class RollingWindow:
     def expired(self, users: UserRange) -> pl.DataFrame:
         """The `user`, `item`, `kind` and `time` of some users' events before the window."""
         if self.before is None:
-            return self._standing(_read(self._file(_EXPIRED), users))
+            return self._standing(_read(self._folder, _EXPIRED, users))
         events = (
-            self._after_moving(users) if self._has_moved else _read(self._file(_EXPIRED), users)
+            self._after_moving(users) if self._has_moved else _read(self._folder, _EXPIRED, users)
         )
         return self._standing(
             events.filter((pl.col("time") < to_datetime(self.before)).fill_null(True))
@@ -71,7 +71,8 @@ class RollingWindow:
         if self._has_moved:
             is_first = not self._tables  # No event is stored yet, so none can have expired.
             _rewrite(
-                self._file(_EXPIRED),
+                self._folder,
+                _EXPIRED,
                 [] if is_first else ranges,
                 self._after_moving,
                 self._stamp(self._edge),
@@ -80,16 +81,17 @@ class RollingWindow:
             max(market.tally["activity"], default=0) > market.spec.model.history
             for market in self.histories.values()
         )
-        if ranges and (has_long or _stored_rows(self._file(_UNLISTED))):
-            _rewrite(self._file(_UNLISTED), ranges, self._unlisted, "")
+        if ranges and (has_long or _stored_rows(self._folder, _UNLISTED)):
+            _rewrite(self._folder, _UNLISTED, ranges, self._unlisted, "")
 
-    def _file(self, name: str) -> Path:
-        return self.repo / _FOLDER / name
+    @property
+    def _folder(self) -> Storage:
+        return self.writer.repo / EXPIRY
 
     @cached_property
     def _previous(self) -> tuple[int | None, str]:
         """The last edge, if there was one, and its stamp."""
-        stamp = _stamp_of(self._file(_EXPIRED))
+        stamp = _stamp_of(self._folder, _EXPIRED)
         return int(stamp.split()[0]) if stamp else None, stamp
 
     @cached_property
@@ -116,16 +118,16 @@ class RollingWindow:
     @cached_property
     def _tables(self) -> list[OfflineTable]:
         views = [USER_HISTORY, *(replace(USER_HISTORY, name=key) for key in self.histories)]
-        return [table for view in views if (table := OfflineTable(self.repo, view)).exists()]
+        return [table for view in views if (table := self.writer.offline.table(view)).exists()]
 
     def _after_moving(self, users: UserRange) -> pl.DataFrame:
         edge, (previous, _) = self._edge, self._previous
-        found = [_read(self._file(_UNLISTED), users).filter(pl.col("time") < to_datetime(edge))]
+        found = [_read(self._folder, _UNLISTED, users).filter(pl.col("time") < to_datetime(edge))]
         found += [_listed_before(table.latest(users), edge) for table in self._tables]
         columns, markets = [*_PAIR, "time"], self.histories.values()
         if previous is None:
             found += [_undated(table.latest(users)) for table in self._tables]
-        expired = pl.concat([_read(self._file(_EXPIRED), users), *found])
+        expired = pl.concat([_read(self._folder, _EXPIRED, users), *found])
         theirs = UserRange.of(expired["user"].unique())  # Normalizing may have changed an id.
         standing = [self.retractions]
         for market in markets:  # The export answers for what it has, or has again.
@@ -152,12 +154,13 @@ class RollingWindow:
         )
 
 
-def erase_expired(repo: Path, user_ids: Sequence[str]) -> None:
-    remove_drafts(repo / _FOLDER)
-    users = UserRange.of(pl.Series(user_ids))
-    for file in (repo / _FOLDER / _EXPIRED, repo / _FOLDER / _UNLISTED):
-        if len(_read(file, users)):
-            _rewrite(file, [users], lambda _: pl.DataFrame(schema=_SCHEMA), _stamp_of(file))
+def erase_expired(repo: Storage, user_ids: Sequence[str]) -> None:
+    folder, users = repo / EXPIRY, UserRange.of(pl.Series(user_ids))
+    folder.remove_drafts()
+    for file in (_EXPIRED, _UNLISTED):
+        if len(_read(folder, file, users)):
+            stamp = _stamp_of(folder, file)
+            _rewrite(folder, file, [users], lambda _: pl.DataFrame(schema=_SCHEMA), stamp)
 
 
 def _listed_before(rows: pl.LazyFrame, start: int) -> pl.DataFrame:
@@ -187,28 +190,37 @@ def _normalized(events: pl.DataFrame) -> pl.DataFrame:
     return events.with_columns(label_column(events[name]) for name in _PAIR)
 
 
-def _read(file: Path, users: UserRange) -> pl.DataFrame:
-    if not file.exists():
+def _read(folder: Storage, file: str, users: UserRange) -> pl.DataFrame:
+    def may_match(group: pq.RowGroupMetaData) -> bool:
+        found = bounds(group, "user")
+        return not found or users.overlaps(UserRange.of(pl.Series(found)))
+
+    if not folder.exists(file):
         return pl.DataFrame(schema=_SCHEMA)
-    return pl.scan_parquet(file, glob=False).filter(users.holds()).collect()
+    return scan_parquet(folder, [file], _SCHEMA, may_match).filter(users.holds()).collect()
 
 
-def _stamp_of(file: Path) -> str:
-    return pq.read_metadata(file).metadata[_STAMP.encode()].decode() if file.exists() else ""
+def _stamp_of(folder: Storage, file: str) -> str:
+    is_there = folder.exists(file)
+    return read_footer(folder, file).metadata[_STAMP.encode()].decode() if is_there else ""
 
 
-def _stored_rows(file: Path) -> int:
-    return int(pq.read_metadata(file).num_rows) if file.exists() else 0
+def _stored_rows(folder: Storage, file: str) -> int:
+    return int(read_footer(folder, file).num_rows) if folder.exists(file) else 0
 
 
 def _rewrite(
-    file: Path, ranges: Sequence[UserRange], rows: Callable[[UserRange], pl.DataFrame], stamp: str
+    folder: Storage,
+    file: str,
+    ranges: Sequence[UserRange],
+    rows: Callable[[UserRange], pl.DataFrame],
+    stamp: str,
 ) -> None:
     """Replace the rows of some ranges of users. The others' are copied a batch at a time."""
     others = ~pl.any_horizontal(False, *(users.holds() for users in ranges))
-    with parquet_writer(file, _SCHEMA, {_STAMP: stamp}) as write:
-        if file.exists():
-            for batch in pl.scan_parquet(file, glob=False).filter(others).collect_batches():
+    with parquet_writer(folder, file, _SCHEMA, {_STAMP: stamp}) as write:
+        if folder.exists(file):
+            for batch in scan_parquet(folder, [file], _SCHEMA).filter(others).collect_batches():
                 write(batch)
         for users in ranges:
             write(rows(users))

@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from operator import xor
-from pathlib import Path
 
 import polars as pl
 from pydantic import BaseModel
 
-from twotower_core.runtime.locks import lock
+from twotower_core.runtime.locks import check_leases
 from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.runtime.storage import Storage
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
+from twotower_features.locks import hold
 from twotower_features.materialization.changes import (
     Basis,
     Changes,
@@ -26,12 +27,13 @@ from twotower_features.materialization.changes import (
     changes,
     checksum_of,
 )
-from twotower_features.offline import OfflineTable
+from twotower_features.offline import OfflineStore, OfflineTable
 from twotower_features.online.connection import open_database
 from twotower_features.online.database import Database, StoreDownError
 from twotower_features.online.feast_encoding import encode
+from twotower_features.repository import repo_storage
 from twotower_features.user_ranges import UserRange
-from twotower_features.views import DIGEST, View, repo_folder
+from twotower_features.views import DIGEST, OFFLINE, View
 
 NEWEST_EVENT = "newest_event"  # A note: the time of the newest event that is online.
 
@@ -52,14 +54,19 @@ class _ViewState(BaseModel):
 
 @dataclass
 class Writer:
-    repo: Path
+    repo: Storage
     database: Database
     _first_note: str | None = None
+
+    @cached_property
+    def offline(self) -> OfflineStore:
+        return OfflineStore(self.repo / OFFLINE)
 
     def note(self, name: str, value: str) -> None:
         """Set a note, unless the database has lost our first, and so the writes since."""
         if self._first_note and self.database.note(self._first_note) is None:
             raise StoreDownError("The online store was emptied while it was written. Run again.")
+        check_leases()
         self.database.set_note(name, value)
         self._first_note = self._first_note or name
 
@@ -82,7 +89,7 @@ class Writer:
         held = self._held(view)
         if not (held and held.basis and held.checksum is not None and held.time <= time):
             return None
-        is_alike = held.snapshot == OfflineTable(self.repo, view).last_snapshot
+        is_alike = held.snapshot == self.offline.table(view).last_snapshot
         return (held.basis, held.time) if is_alike else None
 
     def update(
@@ -99,7 +106,7 @@ class Writer:
         `copy_to` is given every row, changed or not.
         """
         view, ranges = computation.view, computation.ranges
-        table, held = OfflineTable(self.repo, view), self._held(view)
+        table, held = self.offline.table(view), self._held(view)
         if online and held and held.time > time:  # See `is_newest`.
             table.discard_after(max(time, datetime.now(UTC)))
             held = _ViewState(time=time, features=held.features, checksum=None)
@@ -142,7 +149,7 @@ class Writer:
 
     def erase(self, view: View, entities: Sequence[str]) -> None:
         """Remove some entities' offline rows, after the database has lost their values."""
-        table, held = OfflineTable(self.repo, view), self._held(view)
+        table, held = self.offline.table(view), self._held(view)
         if not (held and held.checksum is not None and table.exists()):
             table.erase(entities)
             return
@@ -170,6 +177,7 @@ class Writer:
             }
             if found:
                 columns = dict(zip(held.features, zip(*found.values(), strict=True), strict=True))
+                check_leases()
                 self.database.write(target, list(found), columns, held.time)
 
     def drop(self, view: View) -> None:
@@ -178,7 +186,7 @@ class Writer:
             self._note(view, held.time, held.features, None)
             self._clear(view, held.features)
             self.database.delete_note(view.name)
-        OfflineTable(self.repo, view).drop()
+        self.offline.table(view).drop()
 
     def _begin(self, view: View, held: _ViewState | None, time: datetime) -> None:
         """Mark the view as being written, and drop the features that it no longer has."""
@@ -199,6 +207,7 @@ class Writer:
             table.append(rows.filter(found.changed), time, created)
 
     def _write(self, view: View, found: Changes, time: datetime, rewrite: bool) -> None:
+        check_leases()
         self.database.delete(view, found.removed.to_list(), list(view.features))
         wanted = found.changed | rewrite
         ids = found.ids.filter(wanted)
@@ -206,6 +215,7 @@ class Writer:
         for start in range(0, len(ids), _ROWS_ENCODED_AT_ONCE):
             rows = slice(start, start + _ROWS_ENCODED_AT_ONCE)
             values = {column.name: encode(column) for column in features[rows]}
+            check_leases()
             self.database.write(view, ids[rows].to_list(), values, time)
 
     def _delete_strays(self, table: OfflineTable, time: datetime) -> None:
@@ -214,10 +224,12 @@ class Writer:
         for ids in map(pl.Series, self.database.pages(view)):
             (known,) = table.digests(time, [UserRange.of(ids)])
             strays = ids.filter(~ids.is_in(known[view.key].implode()))
+            check_leases()
             self.database.delete(view, strays.to_list(), list(view.features))
 
     def _clear(self, view: View, features: Sequence[str]) -> None:
         for ids in self.database.pages(view):
+            check_leases()
             self.database.delete(view, ids, features)
 
     def _held(self, view: View) -> _ViewState | None:
@@ -232,7 +244,7 @@ class Writer:
         checksum: int | None,
         basis: Basis | None = None,
     ) -> None:
-        snapshot = OfflineTable(self.repo, view).last_snapshot
+        snapshot = self.offline.table(view).last_snapshot
         held = _ViewState(
             time=time, features=list(features), checksum=checksum, basis=basis, snapshot=snapshot
         )
@@ -241,7 +253,6 @@ class Writer:
 
 @contextmanager
 def writing(spec: Spec, settings: Settings) -> Iterator[Writer]:
-    """Wait until no other process is changing this home's features. Death releases the lock."""
-    repo = repo_folder(spec, settings)
-    with lock(repo / "writer.lock"):
-        yield Writer(repo, open_database(spec, settings))
+    """Wait until no other process is changing the spec's features."""
+    with hold(spec, settings, "writer"):
+        yield Writer(repo_storage(spec, settings), open_database(spec, settings))

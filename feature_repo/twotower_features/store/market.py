@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Self
 
 import polars as pl
@@ -34,17 +33,18 @@ class FeastFeatures:
     user_logs: tuple[FeatureLog, ...] = ()
     item_values: pl.DataFrame | None = None  # Today's, in the order of the items.
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Storage) -> None:
         values = () if self.item_values is None else (self.item_values,)
         for name, frames in zip(_FILES, (self.item_logs, self.user_logs, values), strict=True):
             for number, frame in enumerate(frames):
-                frame.write_parquet(folder / f"{name}-{number:04}.parquet")
+                with folder.writing(f"{name}-{number:04}.parquet", durable=False) as file:
+                    frame.write_parquet(file)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        read = partial(pl.read_parquet, glob=False)
+    def load(cls, folder: Storage) -> Self:
+        files = folder.children()
         items, users, values = (
-            tuple(map(read, sorted(folder.glob(f"{name}-*")))) for name in _FILES
+            tuple(load(folder, file) for file in files if file.startswith(name)) for name in _FILES
         )
         return cls(items, users, *values)
 

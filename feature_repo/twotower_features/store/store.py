@@ -5,22 +5,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 from pydantic import ValidationError
 
 from twotower_core.errors import TwotowerError
 from twotower_core.runtime.executor import Executor, in_process
-from twotower_core.runtime.locks import lock, try_lock
 from twotower_core.runtime.storage import Storage
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
+from twotower_features.locks import hold, try_hold
 from twotower_features.store.files import commit_of
 from twotower_features.store.manifest import FORMAT, Manifest, StoredTables
 from twotower_features.store.update import without_users
 
-_MANIFEST, _SCRATCH = "manifest.json", "scratch"
+MANIFEST, _SCRATCH = "manifest.json", "scratch"
 _ABANDONED_AFTER_SECONDS = 2 * 24 * 3600
 
 
@@ -28,22 +27,23 @@ _ABANDONED_AFTER_SECONDS = 2 * 24 * 3600
 class EventStore:
     """Read and stage tables within `using`. It can always be made again from the user's tables."""
 
+    spec: Spec
+    settings: Settings
     storage: Storage
-    locks: Path  # A folder on this machine.
     executor: Executor = in_process
     _staged: list[int] = field(default_factory=list)
     _kept: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, spec: Spec, settings: Settings) -> Self:
-        return cls(settings.storage("events", spec.slug), settings.state(spec))
+        return cls(spec, settings, settings.storage("events", spec.slug))
 
     @contextmanager
     def using(self, *, to_commit: bool = False) -> Iterator[Self]:
         """A block in which no file is pruned. What it stages and does not keep is removed."""
         with (
-            lock(self.locks / "commit.lock") if to_commit else nullcontext(),
-            lock(self.locks / "store.lock", shared=True),
+            hold(self.spec, self.settings, "commit") if to_commit else nullcontext(),
+            hold(self.spec, self.settings, "store", shared=True),
         ):
             vars(self).pop("committed", None)
             try:
@@ -61,9 +61,9 @@ class EventStore:
         """The tables of the last commit, by `tables_key`, less any that are damaged."""
         names = set(self.storage.names())
         manifest = Manifest()
-        if _MANIFEST in names:
+        if MANIFEST in names:
             with suppress(ValidationError):
-                manifest = Manifest.model_validate_json(self.storage.read(_MANIFEST))
+                manifest = Manifest.model_validate_json(self.storage.read(MANIFEST))
         if manifest.format != FORMAT:
             return {}
         return {key: tables for key, tables in manifest.tables.items() if tables.files <= names}
@@ -83,7 +83,7 @@ class EventStore:
         for each in tables.values():
             self.keep(each)
         if tables != self.committed:
-            self.storage.write(_MANIFEST, Manifest(tables=dict(tables)).model_dump_json().encode())
+            self.storage.write(MANIFEST, Manifest(tables=dict(tables)).model_dump_json().encode())
             self.committed = dict(tables)
 
     def scratch(self, name: str, since: float | None = None) -> Storage:
@@ -92,13 +92,13 @@ class EventStore:
 
     def prune(self, in_use: Iterable[StoredTables]) -> None:
         """Remove the files that neither the last commit nor a run needs, unless any is in use."""
-        if held := try_lock(self.locks / "store.lock"):
-            with held:
+        with try_hold(self.spec, self.settings, "store") as is_held:
+            if is_held:
                 self._remove_all_but(in_use, time.time() - _ABANDONED_AFTER_SECONDS)
 
     def erase(self, users: Sequence[str], erasures: tuple[int, int]) -> None:
         """Remove all of some users' rows. `erasures` is their number before this one, and now."""
-        with lock(self.locks / "commit.lock"), lock(self.locks / "store.lock"):
+        with hold(self.spec, self.settings, "commit"), hold(self.spec, self.settings, "store"):
             vars(self).pop("committed", None)
             purged = {}
             for key, tables in self.committed.items():
@@ -110,7 +110,7 @@ class EventStore:
 
     def _remove_all_but(self, in_use: Iterable[StoredTables], scratch_since: float) -> None:
         vars(self).pop("committed", None)
-        needed = {_MANIFEST}.union(*(each.files for each in (*self.committed.values(), *in_use)))
+        needed = {MANIFEST}.union(*(each.files for each in (*self.committed.values(), *in_use)))
         names = self.storage.names()
         scratch = {name.split("/")[1] for name in names if name.startswith(f"{_SCRATCH}/")}
         for folder in (each for each in scratch if int(commit_of(each)) < scratch_since):

@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from twotower_core.errors import InputError
-from twotower_core.runtime.files import remove, write_text
-from twotower_core.runtime.locks import lock
+from twotower_core.settings import Settings
+from twotower_core.spec import Spec
+from twotower_features.locks import hold
 from twotower_features.validation.profile import ExportProfile
 
 _FILE, _FILE_OF_0_1 = "profiles.json", "profile.json"
@@ -19,7 +19,8 @@ _PROFILES = TypeAdapter(list[ExportProfile])
 class ProfileStore:
     """The profiles are kept in the order of acceptance, so that no clock decides the last."""
 
-    folder: Path
+    spec: Spec
+    settings: Settings
 
     def baselines(self, tables_key: str) -> list[ExportProfile]:
         """The key's own profile if it has one, and then the last accepted if that is another."""
@@ -32,7 +33,7 @@ class ProfileStore:
         One is stale if its key was not accepted since this key last was, or if it dates from
         before a change that was accepted.
         """
-        with lock(self.folder / "profiles.lock"):
+        with hold(self.spec, self.settings, "profiles"):
             earlier = []
             with suppress(InputError):
                 earlier = self._read()
@@ -42,17 +43,21 @@ class ProfileStore:
             if profile.waived:  # Only the other readings of the same export stay.
                 earlier = [e for e in earlier if e.waived and e.changed_at == profile.changed_at]
             kept = [each for each in earlier if each.tables_key]
-            write_text(self.folder / _FILE, _PROFILES.dump_json([*kept, profile]).decode())
-            remove(self.folder / _FILE_OF_0_1)
+            state = self.settings.state(self.spec)
+            state.write(_FILE, _PROFILES.dump_json([*kept, profile]))
+            state.remove([_FILE_OF_0_1])
 
     def _read(self) -> list[ExportProfile]:
-        file, old = self.folder / _FILE, self.folder / _FILE_OF_0_1
+        state = self.settings.state(self.spec)
+        content = state.read_if_exists(_FILE)
         try:
-            if file.exists():
-                return _PROFILES.validate_json(file.read_bytes())
-            return [ExportProfile.model_validate_json(old.read_bytes())] if old.exists() else []
+            if content is not None:
+                return _PROFILES.validate_json(content)
+            old = state.read_if_exists(_FILE_OF_0_1)
+            return [] if old is None else [ExportProfile.model_validate_json(old)]
         except ValidationError:
+            file = state.locate(_FILE_OF_0_1 if content is None else _FILE)
             raise InputError(
-                f"{file if file.exists() else old} is damaged, so the export cannot be compared "
+                f"{file} is damaged, so the export cannot be compared "
                 "with the last. Run once with --accept-changes."
             ) from None

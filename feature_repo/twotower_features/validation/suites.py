@@ -9,17 +9,18 @@ import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from twotower_core.errors import InputError
-from twotower_core.runtime.files import atomic, write_text
+from twotower_core.runtime.storage import Storage
 
 if TYPE_CHECKING:
     from great_expectations.expectations.expectation import Expectation
 
 TABLES = ("events", "items", "users")
 CHANGES = "changes"  # The suite of the measures, which has no table.
-_MARK = "twotower"
+_MARK, _PROJECT = "twotower", "gx"
 
 Entry = dict[str, Any]  # An expectation as a suite's file holds it.
 
@@ -41,14 +42,14 @@ def entry_of(expectation: "Expectation") -> Entry:
 
 @dataclass(frozen=True)
 class SuiteStore:
-    state: Path
+    state: Storage
 
     def added(self) -> list[AddedExpectation]:
         """The user's expectations. Raises `InputError` if any could not be run."""
         added = []
-        for file in sorted(self._folder.rglob("*.json")):
-            suite, name = _read(file), str(file.relative_to(self._folder).with_suffix(""))
-            for _, expectation, place in _theirs(file, suite):
+        for file in sorted(each for each in self._folder.names() if each.endswith(".json")):
+            suite, name = self._read(file), file.removesuffix(".json")
+            for _, expectation, place in _theirs(self._folder.locate(file), suite):
                 if name not in TABLES:
                     raise InputError(
                         f"{place} would never be run. Move it to the suite of its table: "
@@ -60,12 +61,12 @@ class SuiteStore:
 
     def rewrite(self, ours: Mapping[str, list[Entry]]) -> None:
         """Replace our expectations in each suite, and leave the rest of it as it is."""
-        if not self._folder.parent.exists():
-            _create_project(self._folder.parent)
+        if not self.state.exists(_PROJECT):
+            _create_project(self.state / _PROJECT)
         for name, entries in ours.items():
-            file = self._folder / f"{name}.json"
-            stored = _read(file) if file.exists() else {"expectations": []}
-            theirs = [entry for entry, _, _ in _theirs(file, stored)]
+            file = f"{name}.json"
+            stored = self._read(file) if self._folder.exists(file) else {"expectations": []}
+            theirs = [entry for entry, _, _ in _theirs(self._folder.locate(file), stored)]
             taken = {entry.get("id") for entry in theirs}
             entries = [
                 each | {"id": str(uuid.uuid4())} if each["id"] in taken else each
@@ -74,24 +75,27 @@ class SuiteStore:
             blank = {"name": name, "id": str(uuid.uuid4()), "meta": {}}
             suite = blank | stored | {"expectations": [*entries, *theirs]}
             if suite != stored:
-                write_text(file, json.dumps(suite, indent=2, sort_keys=True) + "\n")
+                content = json.dumps(suite, indent=2, sort_keys=True) + "\n"
+                self._folder.write(file, content.encode())
 
     @property
-    def _folder(self) -> Path:
-        return self.state / "gx" / "expectations"
+    def _folder(self) -> Storage:
+        return self.state / _PROJECT / "expectations"
+
+    def _read(self, name: str) -> dict[str, Any]:
+        file = self._folder.locate(name)
+        try:
+            suite = json.loads(self._folder.read(name))
+        except ValueError as error:
+            raise InputError(f"{file} is not valid JSON: {error}. Correct it.") from None
+        if not (isinstance(suite, dict) and isinstance(suite.get("expectations"), list)):
+            raise InputError(
+                f"{file} is not an expectation suite: it needs a list, `expectations`."
+            )
+        return suite
 
 
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        suite = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{file} is not valid JSON: {error}. Correct it.") from None
-    if not (isinstance(suite, dict) and isinstance(suite.get("expectations"), list)):
-        raise InputError(f"{file} is not an expectation suite: it needs a list, `expectations`.")
-    return suite
-
-
-def _theirs(file: Path, suite: dict[str, Any]) -> Iterator[tuple[Entry, "Expectation", str]]:
+def _theirs(file: str, suite: dict[str, Any]) -> Iterator[tuple[Entry, "Expectation", str]]:
     """The user's entries, each built and with its place. GX's own loader skips a broken one."""
     from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 
@@ -112,13 +116,14 @@ def _digest(expectation: "Expectation") -> str:
     return hashlib.sha256(content.encode()).hexdigest()[:32]
 
 
-def _create_project(folder: Path) -> None:
+def _create_project(folder: Storage) -> None:
     """Make a project that sends no analytics and builds no Data Docs, whoever opens it."""
     import great_expectations as gx
 
-    with atomic(folder) as draft:
-        draft.mkdir()
+    with TemporaryDirectory(prefix="twotower-") as scratch:
+        (draft := Path(scratch, _PROJECT)).mkdir()
         context = gx.get_context(mode="file", context_root_dir=draft)
         context.variables.data_docs_sites = {}
         context.variables.analytics_enabled = False
         context.variables.save()
+        folder.put_folder(draft)

@@ -1,14 +1,14 @@
 """A Parquet record of the feeds that were served, a row for each, written by its own thread."""
 
 import logging
+import re
 import threading
 import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
-from pathlib import Path
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import orjson
@@ -16,16 +16,19 @@ import polars as pl
 
 from twotower_core.data.clock import to_micros
 from twotower_core.data.dataset import TIME
-from twotower_core.runtime.files import atomic, remove_drafts
-from twotower_core.runtime.locks import lock
+from twotower_core.errors import TwotowerError
+from twotower_core.runtime.parquet import for_each_file
+from twotower_core.runtime.storage import Storage
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.journal.journal import Journal
+from twotower_features.locks import hold
 from twotower_serving.retrieval.requests import RecommendRequest
 
-_ERASING = ".erasing.lock"
+_ERASING = "erasing"
+_DAY = r"\d{4}-\d\d-\d\d"
 _FLUSH_SECONDS = 10
-_MOST_WAITING = 50_000  # If the disk stalls, the oldest are dropped: requests matter more.
+_MOST_WAITING = 50_000  # If the storage stalls, the oldest are dropped: requests matter more.
 
 _ITEM = pl.Struct({"id": pl.String, "score": pl.Float32, "distance_km": pl.Float32})
 _ANSWER: dict[str, Any] = {
@@ -98,29 +101,53 @@ class ServedLog:
         table = pl.read_ndjson(b"\n".join(lines), schema=_LINE).unnest("answer")
         name = f"{datetime.now(UTC):%Y-%m-%d/%H%M%S}-{uuid.uuid4().hex[:8]}.parquet"
         try:
-            root = folder(self._spec, self._settings)
-            with lock(root / _ERASING, shared=True):  # An erasure sees the file, or is seen here.
+            # An erasure sees the file, or is seen here.
+            with hold(self._spec, self._settings, _ERASING, shared=True, despite_outage=True):
                 table = table.filter(~self._journal.erased_as_far_as_known(table["user_id"]))
-                _write(table.cast({"served_at": TIME, "time": TIME}), root / name)
-        except (OSError, pl.exceptions.PolarsError) as error:
+                table = table.cast({"served_at": TIME, "time": TIME})
+                _write(table, folder(self._spec, self._settings), name)
+        except (OSError, TwotowerError, pl.exceptions.PolarsError) as error:
             _log.error("%d answers are missing from the served log: %s", len(lines), error)
 
 
-def folder(spec: Spec, settings: Settings) -> Path:
+def folder(spec: Spec, settings: Settings) -> Storage:
     """The folder of the log, with a subfolder for each UTC day."""
-    return settings.folder("served", spec.slug)
+    return settings.storage("served", spec.slug)
 
 
 def erase_user(spec: Spec, settings: Settings, user_id: str) -> None:
+    """Remove a user whose erasure is in the journal already."""
     root = folder(spec, settings)
-    with lock(root / _ERASING):
-        for day in root.glob("*/"):
-            remove_drafts(day)
-        for file in root.glob("*/[0-9]*.parquet"):
-            if user_id in pl.read_parquet(file, columns=["user_id"], glob=False)["user_id"]:
-                _write(pl.read_parquet(file, glob=False).filter(pl.col("user_id") != user_id), file)
+    with hold(spec, settings, _ERASING):  # Files written from now on leave the user out.
+        for day in _days(root):
+            (root / day).remove_drafts()
+        files = [name for name in root.names() if re.fullmatch(rf"{_DAY}/\d.*\.parquet", name)]
+
+    def others(file: str) -> pl.DataFrame | None:
+        """A file's rows less the user's, or None if it has none of them."""
+        content = root.path_or_content(file)
+        if user_id not in pl.read_parquet(content, columns=["user_id"], glob=False)["user_id"]:
+            return None
+        return pl.read_parquet(content, glob=False).filter(pl.col("user_id").ne_missing(user_id))
+
+    for file, rows in zip(files, for_each_file(root, others, files), strict=True):
+        if rows is not None:
+            _write(rows, root, file)
 
 
-def _write(table: pl.DataFrame, file: Path) -> None:
-    with atomic(file) as draft:
-        table.write_parquet(draft)
+def prune(spec: Spec, settings: Settings) -> None:
+    """Delete the days that ended more than `serving.log_days` days ago."""
+    if days := spec.serving.log_days:
+        root, oldest = folder(spec, settings), datetime.now(UTC) - timedelta(days=days)
+        for day in _days(root):
+            if day < f"{oldest:%Y-%m-%d}":
+                (root / day).clear()
+
+
+def _days(root: Storage) -> list[str]:
+    return [name for name in root.children() if re.fullmatch(_DAY, name)]
+
+
+def _write(table: pl.DataFrame, root: Storage, name: str) -> None:
+    with root.writing(name, durable=False) as file:
+        table.write_parquet(file)

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter
 
-from twotower_core.runtime.files import write_text
-from twotower_core.runtime.locks import lock
+from twotower_features.locks import hold
 from twotower_serving.registry.versions import CHAMPION, Registry
 
 PromotedBy = Literal["gate", "promote", "rollback", "mlflow"]
@@ -23,6 +21,7 @@ class Promotion(BaseModel):
     finished: bool = True  # False from before the alias moves until its mover has done all.
 
 
+_FILE = "promotions.json"
 _HISTORY = TypeAdapter(list[Promotion])
 
 
@@ -80,15 +79,17 @@ class Promotions:
         self.save()
 
     def save(self) -> None:
-        write_text(_file(self.registry), _HISTORY.dump_json(self.history, indent=1).decode())
+        state = self.registry.settings.state(self.registry.spec)
+        state.write(_FILE, _HISTORY.dump_json(self.history, indent=1))
 
 
 @contextmanager
 def promotions(registry: Registry) -> Iterator[Promotions]:
     """The history, locked against other movers, and brought into line with MLflow's alias."""
-    file = _file(registry)
-    with lock(file.with_suffix(".lock")):
-        history = _HISTORY.validate_json(file.read_bytes()) if file.exists() else []
+    spec, settings = registry.spec, registry.settings
+    with hold(spec, settings, "promotions", despite_outage=True):  # A rollback must not wait.
+        stored = settings.state(spec).read_if_exists(_FILE)
+        history = [] if stored is None else _HISTORY.validate_json(stored)
         known, champion = Promotions(registry, history), registry.resolve(CHAMPION)
         if history and not history[-1].finished and history[-1].version != champion:
             before = history[-2].version if len(history) > 1 else None
@@ -98,7 +99,3 @@ def promotions(registry: Registry) -> Iterator[Promotions]:
         if champion and not (history and history[-1].version == champion):
             known.note(champion, "mlflow", finished=True)
         yield known
-
-
-def _file(registry: Registry) -> Path:
-    return registry.settings.state(registry.spec) / "promotions.json"

@@ -37,7 +37,7 @@ _ARTIFACT_COLUMNS = (
     ("model_versions", "storage_location"),
 )
 
-# By default MLflow's client tries a dead server for minutes, which would stall the alias poller.
+# By default MLflow's client tries a dead server for minutes.
 _CLIENT_DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
@@ -48,6 +48,14 @@ _CLIENT_DEFAULTS = {
 }
 for _name, _value in _CLIENT_DEFAULTS.items():
     os.environ.setdefault(_name, _value)
+_SERVER_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "4"}
+
+
+def wait_briefly_for_mlflow() -> None:
+    """Make this process and its children give up sooner, as suits one that polls anyway."""
+    for name, value in _SERVER_DEFAULTS.items():
+        if os.environ.get(name) == _CLIENT_DEFAULTS[name]:
+            os.environ[name] = value
 
 
 def tracking_uri(settings: Settings) -> str:
@@ -116,11 +124,15 @@ class Registry:
 
     def signature(self, version: str) -> Signature | None:
         """A release's signature, read without PyTorch; None if the release is unreadable."""
-        from twotower_core.release_manifest import Manifest
+        from twotower_core.release_manifest import MANIFEST, Manifest
 
+        copy = None
         try:
-            return Manifest.read(self.download(version, _RELEASE)).signature
+            copy = self.download(version, f"{_RELEASE}/{MANIFEST}")
+            return Manifest.read(copy.parent).signature
         except TwotowerError:
+            if copy:
+                remove(copy)  # So that a repaired original is fetched afresh.
             self.aliases()  # MLflow being down is another matter.
             return None
 
@@ -204,9 +216,7 @@ class Registry:
         if experiment := client.get_experiment_by_name(self.spec.name):
             experiment_id = experiment.experiment_id
         else:
-            served = (self.settings.mlflow_uri or "").startswith(("http", "databricks"))
-            store = None if served else self.settings.folder("mlflow", "artifacts").as_uri()
-            experiment_id = client.create_experiment(self.spec.name, store)
+            experiment_id = client.create_experiment(self.spec.name, self._artifact_store)
         earlier = client.search_runs([experiment_id], f"tags.`{_RUN_TAG}` = '{name}'")
         run = (
             earlier[0]
@@ -214,6 +224,16 @@ class Registry:
             else client.create_run(experiment_id, None, {_RUN_TAG: name}, name)
         )
         return str(run.info.run_id)
+
+    @property
+    def _artifact_store(self) -> str | None:
+        """Where a new experiment keeps its files. A server has its own place for them."""
+        if not self.settings.mlflow_uri:
+            return self.settings.folder("mlflow", "artifacts").as_uri()
+        if self.settings.mlflow_uri.startswith(("http", "databricks")):
+            return None
+        folder = self.settings.storage("mlflow", "artifacts")
+        return folder.path.as_uri() if folder.path else folder.locate()
 
     @property
     def _copies(self) -> Path:

@@ -92,7 +92,7 @@ def test_an_erased_users_rows_of_joined_tables_are_not_written(tmp_path):
         Storage(str(tmp_path / "store")),
     )
     journal.erase(ANN)
-    stage(Update(spec, StoredTables(), storage, 1, journal), tmp_path / "aside.csv")
-    aside = pl.read_csv(tmp_path / "aside.csv").select("file", "row", "who")
+    stage(Update(spec, StoredTables(), storage, 1, journal), Storage(str(tmp_path)))
+    aside = pl.read_csv(tmp_path / "set-aside.csv").select("file", "row", "who")
     assert aside.rows() == [("orders.csv", 4, None), ("extra.csv", 3, BOB), ("cards.csv", 2, None)]
-    assert not any(each in (tmp_path / "aside.csv").read_text() for each in (ANN, "secret1"))
+    assert not any(each in (tmp_path / "set-aside.csv").read_text() for each in (ANN, "secret1"))

@@ -11,6 +11,7 @@ from polars.testing import assert_frame_equal
 from tests.features.ingest.exports import orders, read, read_dataset, spec_in, write
 from twotower_core.data.dataset import EVENT_KEY, Dataset
 from twotower_core.errors import InputError
+from twotower_core.runtime.storage import Storage
 
 MESSY = """
     Orders of March
@@ -39,7 +40,7 @@ MESSY = """
 def test_rows_are_counted_by_reason_and_written_with_their_origin(tmp_path):
     write(tmp_path, orders=MESSY, stores="id\na\nb\n")
     spec = spec_in(tmp_path, {"max_set_aside": 1}, {})
-    reading = read_dataset(spec, set_aside_to=tmp_path / "aside.csv")
+    reading = read_dataset(spec, set_aside_to=Storage(str(tmp_path)))
 
     assert reading.dataset.events.select("user", "item").rows() == [
         ("u1", "a"),
@@ -47,7 +48,7 @@ def test_rows_are_counted_by_reason_and_written_with_their_origin(tmp_path):
         ("u3", "b"),
     ]
     assert (reading.summary.first_event.day, reading.summary.last_event.day) == (4, 7)
-    aside = pl.read_csv(tmp_path / "aside.csv").sort("row")
+    aside = pl.read_csv(tmp_path / "set-aside.csv").sort("row")
     assert aside.select("row", "reason").rows() == [
         (6, "with a duplicate of an earlier event"),
         (8, "with no user"),
@@ -72,8 +73,8 @@ def test_rows_are_counted_by_reason_and_written_with_their_origin(tmp_path):
 def test_past_the_stated_share_reading_stops_and_still_writes_the_rows(tmp_path):
     write(tmp_path, orders=orders(user=["", "", "a", "b", "c"]))
     with pytest.raises(InputError, match=r"2 of 5 rows.*30%.*`events.max_set_aside`.*aside.csv"):
-        read_dataset(spec_in(tmp_path), set_aside_to=tmp_path / "aside.csv")
-    assert pl.read_csv(tmp_path / "aside.csv")["row"].to_list() == [2, 3]
+        read_dataset(spec_in(tmp_path), set_aside_to=Storage(str(tmp_path)))
+    assert pl.read_csv(tmp_path / "set-aside.csv")["row"].to_list() == [2, 3]
     assert read(tmp_path, {"max_set_aside": 0.4}).summary.events == 3
     assert read(tmp_path, {"where": '"user" IS NOT NULL'}).summary.events == 3
 

@@ -14,6 +14,7 @@ import xlsxwriter
 
 from tests.features.ingest.exports import PLACE, read, read_dataset, spec_in
 from twotower_core.errors import InputError
+from twotower_core.runtime.storage import Storage
 from twotower_core.spec import Spec
 from twotower_features.ingest.loader import read_table
 from twotower_features.ingest.sources import text
@@ -113,8 +114,8 @@ def test_a_workbook_with_a_cover_a_title_and_totals(tmp_path):
         TYPED.write_excel(book, sheet, position="B4")
         sheet.write_row("B9", ["Total", None, None, None, None, 1272.75])
     spec = spec_in(tmp_path, EVENTS | {"path": "orders.xlsx"})
-    assert rows_of(read_dataset(spec, set_aside_to=tmp_path / "aside.csv")) == EXPECTED
-    assert pl.read_csv(tmp_path / "aside.csv")["row"].to_list() == [9]
+    assert rows_of(read_dataset(spec, set_aside_to=Storage(str(tmp_path)))) == EXPECTED
+    assert pl.read_csv(tmp_path / "set-aside.csv")["row"].to_list() == [9]
 
 
 def test_sheets_with_the_same_columns_need_a_choice(tmp_path):

@@ -14,10 +14,11 @@ from twotower_features.materialization.materialize import materialize
 from twotower_features.offline import OfflineTable
 from twotower_features.online.connection import open_database
 from twotower_features.online.feast_encoding import decode
+from twotower_features.repository import repo_storage
 from twotower_features.store import table
 from twotower_features.store.store import EventStore
 from twotower_features.user_ranges import EVERYONE
-from twotower_features.views import USER_HISTORY, all_views, repo_folder, user_profile
+from twotower_features.views import OFFLINE, USER_HISTORY, all_views, user_profile
 
 COLUMNS = {"user": "user", "item": "item", "time": "time"}
 SPEC = {
@@ -108,7 +109,11 @@ class Exports:
         """Every view's newest offline rows, and the users' online values."""
         spec, found = self.spec, {}
         for view in all_views(spec):
-            rows = OfflineTable(repo_folder(spec, self.settings), view).latest(EVERYONE).collect()
+            rows = (
+                OfflineTable(repo_storage(spec, self.settings) / OFFLINE / view.name, view)
+                .latest(EVERYONE)
+                .collect()
+            )
             rows = rows.drop_nulls("row_digest").select(view.key, *view.features)
             found[f"offline {view.name}"] = {key: values for key, *values in rows.rows()}
         database = open_database(spec, self.settings)

@@ -51,7 +51,7 @@ class Series:
 
     @property
     def state(self):
-        return self.settings.state(market().spec)
+        return self.settings.folder("state", market().spec.slug)
 
     @property
     def journal(self):

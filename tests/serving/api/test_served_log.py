@@ -16,4 +16,6 @@ def test_an_erased_user_is_not_logged_while_redis_is_down(simulation, tmp_path):
     with log.writing():
         for user in ("ann", "bob"):
             log.add("recommend", RecommendRequest(user_id=user), orjson.dumps({"items": []}), "UTC")
-    assert pl.read_parquet(folder(spec, settings) / "*/*.parquet")["user_id"].to_list() == ["bob"]
+    assert pl.read_parquet(folder(spec, settings).path / "*/*.parquet")["user_id"].to_list() == [
+        "bob"
+    ]

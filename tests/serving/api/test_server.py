@@ -69,7 +69,7 @@ def test_swaps_under_load_fail_no_request_and_mix_no_releases(own_home, tiny_rel
     lines = (own_home.path.parent / "serve.log").read_text().splitlines()
     assert {json.loads(line)["level"] for line in lines} == {"info"}
 
-    files = served_log.folder(own_home.spec, own_home.settings) / "*" / "*.parquet"
+    files = served_log.folder(own_home.spec, own_home.settings).path / "*" / "*.parquet"
     logged = pl.read_parquet(files).filter(user_id=visit["user_id"])
     logged = logged.select("request_id", "release", pl.col("items").list.first().struct["id"])
     assert set(logged.rows()) == {(a["request_id"], a["release"], ids(a)[0]) for a in answers}

@@ -85,7 +85,7 @@ def test_an_operator_retrains_in_airflow_and_promotes_in_mlflow(simulation, tmp_
         session.post(f"{airflow}/api/v2/backfills", json={"dag_id": f"{name}_features", **may})
         Dag(session, airflow, f"{name}_features").succeeds(1)
         runs = runs_folder(simulation.spec, Settings.from_environment(Spec.load(spec)))
-        (record,) = runs.glob(f"features-backfill*/{RECORD}")
+        (record,) = runs.path.glob(f"features-backfill*/{RECORD}")
         cutoff = RunRecord.model_validate_json(record.read_bytes()).cutoff
         assert cutoff == datetime(2025, 5, 1, tzinfo=UTC)
 

@@ -106,7 +106,7 @@ def test_published_vectors_and_expectations_go_shard_by_shard(own_home, monkeypa
     np.testing.assert_allclose(ours["vector"], whole["vector"], atol=1e-4)
 
     def expect(kind, **arguments):
-        file = project.settings.state(project.spec) / "gx/expectations/events.json"
+        file = project.settings.state(project.spec).path / "gx/expectations/events.json"
         file.write_text(
             json.dumps({"name": "events", "expectations": [{"type": kind, "kwargs": arguments}]})
         )

@@ -26,7 +26,7 @@ def evaluate(run: Run, trained: Trained) -> Evaluated:
     outcomes = {name: scored.outcomes[name] for name in (*releases, *FLOORS)}
     outcomes["final"] = scoring.outcomes_of(market, split, run.model.final)
     for name, frame in outcomes.items():
-        frame.write_parquet(run.outcomes_file(name))
+        run.save_outcomes(name, frame)
     summary = (
         f"recall@10 {evaluation.mean(CHALLENGER, 'recall@10'):.3f} "
         f"(reorder rule {evaluation.mean(REORDER, 'recall@10'):.3f}) "

@@ -25,7 +25,7 @@ def register(run: Run, trained: Trained, evaluated: Evaluated) -> Registered:
     version = run.registry.register(
         run.key,
         model=folder / "mlflow",
-        scored=run.work / "trained" / "scored",
+        scored=run.trained / "scored",
         tags={"trained_through": release.trained_through.isoformat()},
     )
 

@@ -1,11 +1,15 @@
-"""The end of every run: leave a report, and keep the home from growing."""
+"""The end of every run: leave a report, and keep the home and the storage from growing."""
 
+import re
 import time
+from contextlib import suppress
+from datetime import datetime
 
-from twotower.pipeline.runs import WORK, Run, runs_folder, tables_in_use
+from twotower.pipeline.runs import RECORD, WORK, Run, runs_folder, tables_in_use
 from twotower.pipeline.step_results import Indexed, Registered, StepResult
 from twotower_core.runtime.files import DRAFT_PREFIX, remove, write_text
 from twotower_features.materialization.pruning import prune
+from twotower_serving.api import served_log
 
 ABANDONED_AFTER_SECONDS = 2 * 24 * 3600
 
@@ -15,7 +19,9 @@ def tidy(run: Run) -> StepResult:
     if run.record.pipeline != "features":
         _prune_releases(run)
     prune(run.spec, run.settings)
+    served_log.prune(run.spec, run.settings)
     _prune_leftovers(run)
+    _prune_failed_jobs(run)
     run.store.prune(tables_in_use(run.spec, run.settings))
     return StepResult(summary=f"{reported}old files pruned")
 
@@ -43,9 +49,32 @@ def _prune_releases(run: Run) -> None:
 
 
 def _prune_leftovers(run: Run) -> None:
+    """Remove the run's working files, and what abandoned runs and killed writers left."""
+    home, slug = run.settings.home, run.spec.slug
     runs = runs_folder(run.spec, run.settings)
-    leftovers = [*runs.glob(f"*/{WORK}"), *run.settings.home.rglob(f"{DRAFT_PREFIX}*")]
+    for name in {each.split("/")[0] for each in runs.names() if f"/{WORK}/" in each}:
+        if _is_abandoned(runs.modified(f"{name}/{RECORD}")):
+            (runs / name / WORK).clear()
+    leftovers = [*home.rglob(f"{DRAFT_PREFIX}*")]
+    if (mounted := run.settings.storage().path) != home.absolute():
+        leftovers += (home / "runs" / slug).glob("*")
+        leftovers += mounted.glob(f"*/{slug}/**/{DRAFT_PREFIX}*") if mounted else ()
     for path in leftovers:
-        if path.exists() and time.time() - path.stat().st_mtime > ABANDONED_AFTER_SECONDS:
-            remove(path)
-    remove(run.work)
+        with suppress(FileNotFoundError):
+            if time.time() - path.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+                remove(path)
+    run.remove_work()
+
+
+def _prune_failed_jobs(run: Run) -> None:
+    """Remove the files that a cluster's failed training jobs left in the storage for a retry."""
+    storage = run.settings.storage()
+    for name in storage.children():
+        if re.fullmatch(rf"{run.spec.name}-[0-9a-f]{{16}}", name):
+            job = storage / name
+            if (files := job.names()) and all(_is_abandoned(job.modified(each)) for each in files):
+                job.clear()
+
+
+def _is_abandoned(modified: datetime | None) -> bool:
+    return modified is not None and time.time() - modified.timestamp() > ABANDONED_AFTER_SECONDS

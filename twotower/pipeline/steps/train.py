@@ -26,26 +26,34 @@ def train(run: Run) -> Trained:
     unspoiled = contest.compared or (champion and to_micros(champion.trained_through) <= split)
     may_continue = run.spec.training.warm_start and unspoiled
     warm_start = rival(run, version, split) if version and may_continue else None
-    examples, out = run.work / "examples", run.work / "trained"
+    examples = run.work / "examples"
     remove(examples)
-    remove(out)
-    if run.record.local:
-        prepare(market, split, examples, warm_start=warm_start)
-        loop.train(examples, out, progress=run.progress)
-    else:
-        from twotower_training.ray.launch import train_on_ray
+    with run.training() as out:
+        if run.record.local:
+            prepare(market, split, examples, warm_start=warm_start)
+            loop.train(examples, out, progress=run.progress)
+        else:
+            from twotower_training.ray.launch import train_on_ray
 
-        settings = run.settings
-        is_shared = settings.ray_address and settings.storage_uri
-        parts = run.store.scratch(run.key, run.record.started.timestamp()) if is_shared else None
-        prepare(market, split, examples, parts=parts, warm_start=warm_start)
-        market.unload()
-        release_memory()
-        train_on_ray(
-            examples, out, run.spec, settings, run_id=run.key, parts=parts, progress=run.progress
-        )
-        if parts:
-            parts.clear()
+            settings = run.settings
+            is_shared = settings.ray_address and settings.storage_uri
+            parts = (
+                run.store.scratch(run.key, run.record.started.timestamp()) if is_shared else None
+            )
+            prepare(market, split, examples, parts=parts, warm_start=warm_start)
+            market.unload()
+            release_memory()
+            train_on_ray(
+                examples,
+                out,
+                run.spec,
+                settings,
+                run_id=run.key,
+                parts=parts,
+                progress=run.progress,
+            )
+            if parts:
+                parts.clear()
     remove(examples)
 
     where = "in this process" if run.record.local else "on Ray Train"
