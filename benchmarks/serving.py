@@ -19,6 +19,7 @@ import polars as pl
 import psutil
 import torch
 from threadpoolctl import threadpool_limits
+from twotower_serving.index.milvus.partitions import Partitions
 
 from benchmarks import usual_wiring
 from benchmarks.in_memory import stored
@@ -35,7 +36,6 @@ from twotower_features.materialization.materialize import materialize
 from twotower_serving.index.index import Index, build_index
 from twotower_serving.index.milvus import lite
 from twotower_serving.index.milvus.client import Milvus
-from twotower_serving.index.milvus.partitions import Partitions
 from twotower_serving.index.snapshots import take_snapshot
 from twotower_serving.registry.versions import CHAMPION, Registry
 from twotower_serving.retrieval.retriever import Retriever

@@ -16,6 +16,7 @@ import uvicorn
 from fastapi import FastAPI
 from pydantic import BaseModel
 from pymilvus import DataType, MilvusClient
+from twotower_serving.index.milvus.partitions import Partitions
 
 from twotower_core.data.clock import to_micros
 from twotower_core.data.feature_kinds import KINDS
@@ -28,7 +29,6 @@ from twotower_core.spec import Spec
 from twotower_features.views import repo_folder
 from twotower_serving.index.index import Index, open_index
 from twotower_serving.index.milvus.client import Milvus
-from twotower_serving.index.milvus.partitions import Partitions
 from twotower_serving.registry.versions import Registry
 
 WITH_PLACES = "with_places"

@@ -54,9 +54,20 @@ def candidates(catalogue: Catalogue, requests: Requests) -> Ints:
 
     It stays small when the requests are near each other or share a group.
     """
-    rows = catalogue.cells.rows(catalogue.cells.covering(requests.points, requests.max_km))
-    group = requests.group[0]
-    if group == NO_GROUP or (requests.group != group).any():
-        return rows
-    shelf = catalogue.shelves.shelf(group)
-    return shelf if len(shelf) < len(rows) else rows
+    cells, shelf = _cells_and_shelf(catalogue, requests)
+    if shelf is not None and len(shelf) < catalogue.cells.count(cells):
+        return shelf
+    return catalogue.cells.rows(cells)
+
+
+def count_candidates(catalogue: Catalogue, requests: Requests) -> int:
+    """How many `candidates` there are, in a time that does not grow with their number."""
+    cells, shelf = _cells_and_shelf(catalogue, requests)
+    return min(catalogue.cells.count(cells), len(catalogue) if shelf is None else len(shelf))
+
+
+def _cells_and_shelf(catalogue: Catalogue, requests: Requests) -> tuple[Ints, Ints | None]:
+    """The cells around some requests, and the rows of their group if they share one."""
+    cells, group = catalogue.cells.covering(requests.points, requests.max_km), requests.group[0]
+    is_shared = group != NO_GROUP and (requests.group == group).all()
+    return cells, catalogue.shelves.shelf(group) if is_shared else None

@@ -6,8 +6,10 @@ from twotower.pipeline.champion_vectors import publish_champion
 from twotower.pipeline.shard_execution import event_store
 from twotower.pipeline.tables_by_signature import has_fresh_data
 from twotower_core.errors import InputError, TwotowerError
-from twotower_serving.index.folders import newest_snapshot
-from twotower_serving.index.index import Index, ensure_index
+from twotower_features.store.market import StoredMarket
+from twotower_serving.index.building import build_index
+from twotower_serving.index.folders import follow_champion
+from twotower_serving.index.index import Index
 from twotower_serving.index.snapshots import make_current
 from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHAMPION, Registry
@@ -47,10 +49,13 @@ def _prepare(registry: Registry, version: str, refresh: Refresh) -> Index:
     spec, settings = registry.spec, registry.settings
     release = registry.load(version)
     if champion := registry.resolve(CHAMPION):  # Its catalogue stays, even if no server saw it.
-        make_current(spec, settings, newest_snapshot(spec, settings, champion))
+        follow_champion(spec, settings, champion)
     if not has_fresh_data(spec, settings, version, release.signature):
         refresh(version)
-    return ensure_index(spec, settings, version, release)
+    store, own_spec = event_store(spec, settings), spec.under(release.signature)
+    tables = store.committed.get(release.signature.tables_key)
+    market = StoredMarket(own_spec, store.storage, tables) if tables else None
+    return build_index(spec, settings, version, release, market=market)
 
 
 def _finish(registry: Registry, index: Index) -> str:

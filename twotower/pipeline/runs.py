@@ -270,7 +270,7 @@ class Run:
 
     def index(self, version: str, snapshot: str) -> "Index":
         """A version applied to a snapshot, built unless it is already there."""
-        from twotower_serving.index.index import build_index
+        from twotower_serving.index.building import build_index
         from twotower_serving.index.milvus import lite
         from twotower_serving.index.snapshots import Snapshot
 
@@ -278,8 +278,9 @@ class Run:
             self._resources.enter_context(lite.connect(self.settings))  # So that it starts once.
             release = self.release(version)
             opened = Snapshot.open(self.spec, self.settings, snapshot, release.signature)
+            market = self.market_under(release.signature)
             self._indexes[version, snapshot] = build_index(
-                self.spec, self.settings, version, release, opened, self.progress
+                self.spec, self.settings, version, release, opened, market, self.progress
             )
         return self._indexes[version, snapshot]
 

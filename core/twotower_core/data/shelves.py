@@ -44,5 +44,9 @@ class Shelves:
         holds = np.ones((len(distinct), len(rows)), bool)
         for at, group in enumerate(distinct):
             if group != NO_GROUP:
-                holds[at] = np.isin(rows, self.shelf(group), kind="table")
+                shelf = self.shelf(group)
+                if 20 * len(rows) < len(shelf):  # A table would cost a pass over the whole shelf.
+                    holds[at] = shelf.take(shelf.searchsorted(rows), mode="clip") == rows
+                else:
+                    holds[at] = np.isin(rows, shelf, kind="table")
         return holds[position]

@@ -66,7 +66,15 @@ class Cells:
         return cells
 
     def rows(self, cells: Ints) -> Ints:
-        return ranges(self.offsets[cells], self.offsets[cells + 1] - self.offsets[cells])
+        return ranges(self.offsets[cells], self.sizes[cells])
+
+    def count(self, cells: Ints) -> int:
+        """How many rows some cells have."""
+        return int(self.sizes[cells].sum())
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return np.diff(self.offsets)
 
     @cached_property
     def _least_cosine(self) -> Floats:

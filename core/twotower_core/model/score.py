@@ -52,6 +52,13 @@ class Queries:
     repeat_rows: Ints  # Ragged: the distinct items in each query's history, ascending.
     repeat: Floats  # Their bonuses, which may be negative.
 
+    @classmethod
+    def of_vectors(cls, vectors: Floats) -> Self:
+        """Queries whose score is the inner product alone."""
+        distance = np.zeros((len(vectors), len(DISTANCE_SCALES_KM)), np.float32)
+        offsets = np.zeros(len(vectors) + 1, np.int64)
+        return cls(vectors, distance, offsets, offsets[:0], np.zeros(0, np.float32))
+
     def __len__(self) -> int:
         return len(self.vectors)
 
@@ -74,7 +81,7 @@ class ScoreParts:
 
 def score(queries: Queries, inner: Floats, km: Floats | None, rows: Ints) -> Floats:
     """`[B, C]` scores of the ascending `rows`, from their inner products with the queries."""
-    scores = np.zeros_like(inner) if km is None else _distance_term(queries, km)
+    scores = np.zeros_like(inner) if km is None else distance_term(queries, km)
     scores += inner
     _add_repeat(scores, queries, rows)
     return scores
@@ -84,7 +91,7 @@ def score_parts(queries: Queries, items: ItemVectors, km: Floats | None, rows: I
     vectors, tower = items.vectors[rows], items.tower
     taste = queries.vectors[:, :tower] @ vectors[:, :tower].T
     popularity = queries.vectors[:, tower:] @ vectors[:, tower:].T
-    distance = np.zeros_like(taste) if km is None else _distance_term(queries, km)
+    distance = np.zeros_like(taste) if km is None else distance_term(queries, km)
     repeat = np.zeros_like(taste)
     _add_repeat(repeat, queries, rows)
     return ScoreParts(taste, popularity, distance, repeat)
@@ -103,7 +110,8 @@ def locate(offsets: Ints, values: Ints, rows: Ints) -> tuple[Ints, Ints, Bools]:
     return owners_of(offsets)[found], columns[found], found
 
 
-def _distance_term(queries: Queries, km: Floats) -> Floats:
+def distance_term(queries: Queries, km: Floats) -> Floats:
+    """`[B, C]`: what each distance adds to the score."""
     term: Floats = (queries.distance[:, None, :] @ distance_basis(km))[:, 0]
     term -= queries.distance @ _LOG_SCALES
     return term

@@ -10,7 +10,7 @@ from twotower_core.data.feature_kinds import CATEGORY, TAGS
 from twotower_core.data.market import ShardedMarket
 from twotower_core.model.popularity import Popularity
 
-_ZONE, _ITEMS, _CELLS = "timezone", "items.parquet", "cells.npy"
+_ZONE, ITEMS, _CELLS = "timezone", "items.parquet", "cells.npy"
 _NORMALIZED = "normalized"  # Version 0.1 wrote no such mark.
 
 
@@ -18,20 +18,16 @@ def write_catalogue(market: ShardedMarket, folder: Path) -> Popularity:
     """Store a market's catalogue and its newest popularity, and return that."""
     popularity = Popularity.of(market, market.end)
     popularity.save(folder)
-    market.catalogue.items.write_parquet(folder / _ITEMS)
+    market.catalogue.items.write_parquet(folder / ITEMS)
     np.save(folder / _CELLS, market.catalogue.cells.offsets)
     (folder / _ZONE).write_text(market.catalogue.timezone)
     (folder / _NORMALIZED).touch()
     return popularity
 
 
-def has_catalogue(folder: Path) -> bool:
-    return (folder / _ITEMS).exists()
-
-
 def read_catalogue(folder: Path) -> tuple[Catalogue, Popularity]:
     """What `write_catalogue` stored, with the rows in the order that any vectors share."""
-    items = pl.read_parquet(folder / _ITEMS, glob=False)
+    items = pl.read_parquet(folder / ITEMS, glob=False)
     if not (folder / _NORMALIZED).exists():
         items = _normalized(items)
     catalogue = Catalogue.in_order(items, np.load(folder / _CELLS), (folder / _ZONE).read_text())

@@ -1,13 +1,14 @@
-"""An index: one release applied to one snapshot, as arrays on disk and as a Milvus collection.
+"""An index: one release applied to one snapshot, as stored arrays and as a Milvus collection.
 
 It is immutable and named after both, so a query's vector never meets another model's items.
-Milvus is imported only where it is used: search from memory starts without it.
+Opening one writes only to the home. `building.py` makes the rest, for the pipeline alone.
 """
 
-from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -16,26 +17,22 @@ from twotower_core.errors import TwotowerError
 from twotower_core.model.score import ItemVectors
 from twotower_core.release import Release
 from twotower_core.runtime.files import atomic, remove
-from twotower_core.runtime.locks import lock, try_lock
-from twotower_core.runtime.progress import Progress, unwatched
+from twotower_core.runtime.locks import lock
+from twotower_core.runtime.storage import Storage
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_serving.index import snapshots
-from twotower_serving.index.folders import (
-    COMPLETE,
-    IN_USE,
-    index_root,
-    newest_complete,
-    snapshot_for,
-    snapshot_of,
-)
-from twotower_serving.index.milvus.partitions import Partitions
+from twotower_serving.index import folders
+from twotower_serving.index.cosine import Cosine
+from twotower_serving.index.effort import exact_lists
+from twotower_serving.index.folders import COMPLETE, IN_USE
+from twotower_serving.index.lists import Lists
+from twotower_serving.index.milvus.layout import Layout
 from twotower_serving.index.snapshots import Snapshot
 
-if TYPE_CHECKING:
-    from twotower_serving.index.milvus.client import Milvus
+VECTORS, LISTS, NEIGHBOURS = "vectors", "lists.npz", "neighbours.npz"
 
-_BUILDING, _LOADING = "build.lock", "milvus.lock"
+_EMBEDDING = "build.lock"
+_DAMAGE = (OSError, ValueError, EOFError)
 
 
 @dataclass(frozen=True)
@@ -45,109 +42,71 @@ class Index:
     release: Release
     snapshot: Snapshot
     items: ItemVectors  # Memory-mapped, so that workers share one copy.
-    folder: Path
+    folder: Path  # In the home.
+    storage: Storage
     settings: Settings
 
     @property
     def catalogue(self) -> Catalogue:
         return self.snapshot.catalogue
 
+    @cached_property
+    def cosine(self) -> Cosine:
+        return Cosine(self.items, self.release.signature.model.dimensions)
+
     def hold(self) -> BinaryIO:
-        """Keep the index from being pruned until the returned file is closed."""
+        """Keep runs with this home from pruning the index until the returned file is closed."""
         return lock(self.folder / IN_USE, shared=True)
 
-    def load_into(self, milvus: "Milvus", progress: Progress = unwatched) -> None:
-        """Make the collection searchable, filling it first if this Milvus lacks it."""
-        with lock(self.folder / _LOADING):
-            if not milvus.has(self.name):
-                partitions = Partitions.of(self.catalogue.cells)
-                milvus.create(self.name, self.items.vectors, partitions, progress)
-            milvus.load(self.name)
+    def layout(self) -> Layout | None:
+        """How its lists lie in Milvus, or None until it is complete. Version 0.1 left it empty."""
+        content = self.storage.read_if_exists(COMPLETE)
+        return None if content is None else Layout.model_validate_json(content or "{}")
 
-    def stored(self) -> int:
-        """How many rows Milvus holds."""
-        from twotower_serving.index.milvus.client import Milvus
+    def lists(self) -> Lists:
+        """The lists of a complete index."""
+        content = self.storage.read_if_exists(LISTS)
+        return Lists.from_bytes(content) if content else exact_lists(self.catalogue, self.items)
 
-        with Milvus.connect(self.settings) as milvus:
-            return milvus.count(self.name) if milvus.has(self.name) else 0
+    def neighbours(self) -> Lists | None:
+        """The lists for finding similar items, if it has any."""
+        content = self.storage.read_if_exists(NEIGHBOURS)
+        return Lists.from_bytes(content) if content else None
 
 
-def build_index(
-    spec: Spec,
-    settings: Settings,
-    version: str,
-    release: Release,
-    snapshot: Snapshot,
-    progress: Progress = unwatched,
+def open_index(
+    spec: Spec, settings: Settings, version: str, release: Release, snapshot: Snapshot | None = None
 ) -> Index:
-    """Build an index, or finish building it. Servers ignore it until it is complete."""
-    from twotower_serving.index.milvus.client import Milvus
+    """A version's index of a snapshot: by default, of the one to serve it with.
 
-    index = _embed(spec, settings, version, release, snapshot)
-    with index.hold(), Milvus.connect(settings) as milvus:
-        index.load_into(milvus, progress)
-        (index.folder / COMPLETE).touch()
-    return index
-
-
-def open_index(spec: Spec, settings: Settings, version: str, release: Release) -> Index:
-    """The index to serve a version with, its arrays made if need be. Milvus is left alone."""
-    name = snapshot_for(spec, settings, version, release.signature)
-    snapshot = Snapshot.open(spec, settings, name, release.signature)
-    return _embed(spec, settings, version, release, snapshot)
-
-
-def ensure_index(spec: Spec, settings: Settings, version: str, release: Release) -> Index:
-    """The index to serve a version with, complete."""
-    snapshot = open_index(spec, settings, version, release).snapshot
-    return build_index(spec, settings, version, release, snapshot)
-
-
-def prune_indexes(spec: Spec, settings: Settings, keep_versions: Collection[str]) -> None:
-    """Delete indexes and snapshots, except those in use and each kept version's newest."""
-    from twotower_serving.index.milvus.client import Milvus
-
-    root = index_root(spec, settings)
-    stale = set(root.glob("v*"))
-    for version in keep_versions:
-        newest = newest_complete(root, version)
-        stale -= {folder for folder in root.glob(f"v{version}_*") if snapshot_of(folder) >= newest}
-    if stale:
-        with Milvus.connect(settings) as milvus:
-            for folder in stale:
-                if unused := try_lock(folder / IN_USE):
-                    with unused:
-                        (folder / COMPLETE).unlink(missing_ok=True)
-                        milvus.drop(_collection(spec, folder))
-                        remove(folder)
-    snapshots.prune_snapshots(spec, settings, set(map(snapshot_of, root.glob("v*"))))
-
-
-def _embed(
-    spec: Spec, settings: Settings, version: str, release: Release, snapshot: Snapshot
-) -> Index:
-    folder = index_root(spec, settings) / f"v{version}_{snapshot.name}"
+    If the storage lacks its vectors, as after a promotion by hand, they are made in the home.
+    """
+    if snapshot is None:
+        newest = folders.snapshot_for(spec, settings, version, release.signature)
+        snapshot = Snapshot.open(spec, settings, newest, release.signature)
+    name = f"v{version}_{snapshot.name}"
+    folder = folders.local_indexes(spec, settings) / name
+    storage = folders.stored_indexes(spec, settings) / name
     folder.mkdir(exist_ok=True)
-    with lock(folder / _BUILDING):
-        items = _saved(folder / "vectors")
+    with lock(folder / IN_USE, shared=True), lock(folder / _EMBEDDING):
+        items = _saved(storage / VECTORS, folder / VECTORS)
         if items is None:
             made = release.embed_items(snapshot.catalogue, snapshot.popularity)
             if not np.isfinite(made.vectors).all():
                 raise TwotowerError(f"Release {version} gives item vectors that are not finite.")
-            with atomic(folder / "vectors") as draft:
+            remove(folder / VECTORS)
+            with atomic(folder / VECTORS) as draft:
                 made.save(draft)
-            items = ItemVectors.load(folder / "vectors")
-    return Index(_collection(spec, folder), version, release, snapshot, items, folder, settings)
+            items = ItemVectors.load(folder / VECTORS)
+    collection = folders.collection_of(spec, name)
+    return Index(collection, version, release, snapshot, items, folder, storage, settings)
 
 
-def _saved(folder: Path) -> ItemVectors | None:
-    """The vectors in a folder, or None. They can be made again, so damaged ones are deleted."""
-    try:
-        return ItemVectors.load(folder)
-    except (OSError, ValueError, EOFError):
-        remove(folder)
-        return None
-
-
-def _collection(spec: Spec, folder: Path) -> str:
-    return f"{spec.slug}_{folder.name}"
+def _saved(stored: Storage, local: Path) -> ItemVectors | None:
+    """The home's vectors or else the stored ones; None if both are missing or damaged."""
+    with suppress(*_DAMAGE):
+        return ItemVectors.load(local)
+    if stored.has_folder():
+        with suppress(*_DAMAGE):
+            return ItemVectors.load(stored.local_copy(local))
+    return None

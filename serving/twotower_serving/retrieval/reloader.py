@@ -4,15 +4,16 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.operations import SearchMode
 from twotower_features.online.database import StoreDownError
-from twotower_serving.index.folders import snapshot_for
+from twotower_serving.index.folders import newest_snapshot
 from twotower_serving.index.index import Index, open_index
+from twotower_serving.index.pruning import prune_copies
 from twotower_serving.index.snapshots import make_current
 from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHAMPION, Registry
@@ -86,6 +87,8 @@ class ReleaseReloader:
         if self._retired:  # Requests that began before the last swap have had time to end.
             self._retired.close()
             self._retired = None
+            with suppress(OSError):
+                self._prune_copies()
         self.features.closed()
         fault: Degradation = "mlflow"
         try:
@@ -107,12 +110,12 @@ class ReleaseReloader:
         for retriever in (self._retired, self.loaded):
             if retriever:
                 retriever.close()
+        self.features.close()
 
     def _follow(self, version: str) -> None:
-        if self.loaded and (index := self.loaded.index).version == version:
-            wanted = snapshot_for(self.spec, self.settings, version, index.release.signature)
-            if wanted == index.snapshot.name:
-                return
+        wanted = version, newest_snapshot(self.spec, self.settings, version)
+        if self.loaded and (self.loaded.index.version, self.loaded.index.snapshot.name) == wanted:
+            return
         try:
             retriever = self._prepare(version)
         except Exception:
@@ -120,10 +123,16 @@ class ReleaseReloader:
             raise
         self._retired, self.loaded = self.loaded, retriever
         _log.info("Serving release %s.", version, extra={"index": retriever.index.name})
-        if self.alias == CHAMPION:
+        if self.alias == CHAMPION and not self.settings.storage_uri:  # Or else the next run does.
             make_current(self.spec, self.settings, retriever.index.snapshot.name)
             with promotions(self._registry):  # Notes a move that was made in MLflow itself.
                 pass
+
+    def _prune_copies(self) -> None:
+        """Keep a replica's home from growing. Without a storage, the pipeline does that."""
+        if self.settings.storage_uri and self.loaded:
+            prune_copies(self.spec, self.settings)
+            self._registry.prune_copies({self.loaded.index.version})
 
     def _prepare(self, version: str) -> Retriever:
         index = open_index(self.spec, self.settings, version, self._registry.load(version))

@@ -12,13 +12,13 @@ from twotower_core.arrays import Bools, Floats, Ints
 from twotower_core.data.clock import CLOCK_SKEW, local_minutes, zones_at
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.model.score import score, score_parts
-from twotower_core.ranking import inner_products, rank_by
 from twotower_core.reach import reach
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.operations import SearchMode
 from twotower_features.lookup.users import UserFeatures
 from twotower_serving.index.index import Index
+from twotower_serving.index.lists import Eligible
 from twotower_serving.retrieval import batch
 from twotower_serving.retrieval.feast_features import FeastFeatures, batch_features
 from twotower_serving.retrieval.frame_encoding import to_frame
@@ -71,7 +71,7 @@ class Retriever:
     ) -> None:
         self.spec, self.index, self.signature = spec, index, index.release.signature
         self.features = features or OnlineFeatures(spec, settings)
-        self.users = self.features.users
+        self.users, self._owns_features = self.features.users, features is None
         self._overlay: tuple[frozenset[str], Bools] = (frozenset(), index.catalogue.available)
         self._hold = index.hold()
         self.search = MilvusSearch(index) if search == "milvus" else MemorySearch(index)
@@ -90,6 +90,8 @@ class Retriever:
         self._hold.close()
         if self.feast:
             self.feast.close()
+        if self._owns_features:
+            self.features.close()
 
     def recommend(self, request: RecommendRequest) -> Feed:
         """The best `k` items in reach, or all there are."""
@@ -100,9 +102,8 @@ class Retriever:
             if "features" in prepared.degraded:
                 raise TwotowerError("Users' places cannot be looked up now. Give `lat` and `lon`.")
             raise InputError(f"Give `lat` and `lon`: no place of `{request.user_id}` is known.")
-        feeds, as_meant = self.search.find(
-            embedded.requests, embedded.queries, request.k, available, excluded
-        )
+        eligible = Eligible(self.index.catalogue, embedded.requests, available, excluded)
+        feeds, as_meant = self.search.find(eligible, embedded.queries, request.k)
         if not as_meant:
             prepared.degraded.append("milvus")
         return self._feed(request, prepared, feeds.rows, feeds.score, feeds.km)
@@ -130,21 +131,9 @@ class Retriever:
         catalogue, (row,) = self.index.catalogue, self._known_rows([request.item_id])
         if request.lat is None:  # It is then a question about the catalogue, not about a moment.
             catalogue = replace(catalogue, hours=None)
-        vectors = self.index.items.vectors
-        direction = vectors[[row]] / self._lengths[row]
-        direction[:, self.signature.model.dimensions :] = 0
-
-        def cosine(_: Ints, rows: Ints, km: Floats | None) -> Floats:
-            return inner_products(direction, vectors, rows) / self._lengths[rows]
-
-        feeds = rank_by(
-            cosine,
-            catalogue,
-            encode_time_and_place(request, self.signature.timezone),
-            request.k,
-            available=self.available(),
-            excluded=(np.array([0, 1]), np.array([row])),
-        )
+        place = encode_time_and_place(request, self.signature.timezone)
+        eligible = Eligible(catalogue, place, self.available(), np.array([row]))
+        feeds = self.search.similar(eligible, row, request.k)
         items = listed(self._ids[feeds.rows].tolist(), feeds.score, feeds.km)
         if request.explain:
             self._label(items, feeds.rows)
@@ -281,9 +270,3 @@ class Retriever:
     @cached_property
     def _ids(self) -> np.ndarray:
         return self.index.catalogue.ids.to_numpy()
-
-    @cached_property
-    def _lengths(self) -> Floats:
-        tower = self.index.items.vectors[:, : self.signature.model.dimensions]
-        lengths: Floats = np.sqrt(np.einsum("ij,ij->i", tower, tower)).clip(1e-12)
-        return lengths

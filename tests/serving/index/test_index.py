@@ -6,11 +6,16 @@ import pytest
 
 from tests.conftest import END
 from twotower_core.errors import TwotowerError
+from twotower_core.release import Release
 from twotower_core.settings import Settings
+from twotower_serving.index import pruning
+from twotower_serving.index.building import build_index
 from twotower_serving.index.catalogue_files import read_catalogue, write_catalogue
 from twotower_serving.index.folders import snapshot_for
-from twotower_serving.index.index import build_index, open_index, prune_indexes
+from twotower_serving.index.index import open_index
 from twotower_serving.index.milvus import lite
+from twotower_serving.index.milvus.client import Milvus
+from twotower_serving.index.pruning import prune_indexes
 from twotower_serving.index.snapshots import (
     Snapshot,
     current_as_of,
@@ -23,6 +28,11 @@ from twotower_serving.index.snapshots import (
 @pytest.fixture
 def home(tmp_path):
     return Settings(home=tmp_path)
+
+
+def rows_in_milvus(index):
+    with Milvus.connect(index.settings) as milvus:
+        return milvus.count(index.name) if milvus.has(index.name) else 0
 
 
 def snapshots(market, home, count):
@@ -86,11 +96,11 @@ def test_only_a_complete_index_is_served_and_damaged_vectors_are_remade(market, 
     with lite.connect(home):
         make_current(spec, home, old.name)
         with pytest.raises(InterruptedError):
-            build_index(spec, home, "1", release, new, interrupt)
+            build_index(spec, home, "1", release, new, progress=interrupt)
         assert snapshot_for(spec, home, "1", spec.signature) == old.name
 
         built = build_index(spec, home, "1", release, new)
-        assert built.stored() == len(market.catalogue)
+        assert rows_in_milvus(built) == len(market.catalogue)
     assert (
         snapshot_for(spec, home, "1", spec.signature),
         snapshot_for(spec, home, "10", spec.signature),
@@ -112,7 +122,39 @@ def test_pruning_spares_kept_versions_and_indexes_in_use(market, release, home):
         make_current(spec, home, third.name)
         with indexes[1].hold():
             prune_indexes(spec, home, {"3"})
-        assert [index.stored() > 0 for index in indexes] == [False, True, False, True]
+        assert [rows_in_milvus(index) > 0 for index in indexes] == [False, True, False, True]
     assert [index.folder.exists() for index in indexes] == [False, True, False, True]
     left = {path.parents[1].name for path in home.home.rglob("items.parquet")}
     assert left == {second.name, third.name}
+
+
+@pytest.mark.slow
+def test_with_a_storage_an_index_outlives_its_home_and_is_dropped_only_after_a_grace(
+    market, release, tmp_path, monkeypatch
+):
+    home = Settings(home=tmp_path / "pipeline", storage_uri=str(tmp_path / "storage"))
+    spec, (old, new) = market.spec, snapshots(market, home, 2)
+    with lite.connect(home):
+        first, second = (build_index(spec, home, "1", release, each) for each in (old, new))
+        other = build_index(spec, home, "2", release, new)
+        make_current(spec, home, new.name)
+
+        with monkeypatch.context() as replica:
+            replica.delattr(Release, "embed_items")
+            opened = open_index(
+                spec, home.model_copy(update={"home": tmp_path / "new"}), "1", release
+            )
+        assert opened.name == second.name and opened.layout()
+        np.testing.assert_array_equal(opened.items.vectors, second.items.vectors)
+
+        for _ in range(2):
+            prune_indexes(spec, home, {"1"})
+        assert rows_in_milvus(first) and rows_in_milvus(other)
+        assert [each.folder.exists() for each in (first, second, other)] == [False, True, False]
+
+        monkeypatch.setattr(pruning, "GRACE_SECONDS", 0)
+        prune_indexes(spec, home, {"1", "2"})
+        assert [rows_in_milvus(each) > 0 for each in (first, second, other)] == [False, True, True]
+        prune_indexes(spec, home, {"1"})  # Being kept again has given it a new grace.
+        assert rows_in_milvus(other)
+    assert {path.parents[1].name for path in tmp_path.rglob("items.parquet")} == {new.name}

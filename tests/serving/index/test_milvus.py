@@ -8,16 +8,18 @@ import pytest
 
 from tests.services import free_port
 from tests.serving.steps import eventually, milvus_owners
+from twotower_core.geo.cells import Cells
 from twotower_core.runtime.progress import unwatched
 from twotower_core.settings import Settings
+from twotower_serving.index.lists import Lists
 from twotower_serving.index.milvus import lite
 from twotower_serving.index.milvus.client import Milvus, MilvusDownError
-from twotower_serving.index.milvus.partitions import Partitions
+from twotower_serving.index.milvus.layout import Layout
 
 pytestmark = pytest.mark.slow
 
 VECTORS = np.arange(20, dtype=np.float32).reshape(10, 2)
-PARTITIONS = Partitions(np.array([0, 4, 10]))
+LISTS = Lists(np.arange(10), Cells(np.array([0, 4, 10]), None, None, None), VECTORS[:2], None)
 HOLDER = """
 import pathlib, sys
 from twotower_core.settings import Settings
@@ -64,16 +66,18 @@ def test_a_killed_owner_is_replaced_once_and_an_unfinished_load_is_never_seen(tm
     with lite.connect(settings):
         (owner,) = milvus_owners(settings)
         with pytest.raises(InterruptedError), Milvus.connect(settings) as milvus:
-            milvus.create("items", VECTORS, PARTITIONS, die)
+            milvus.create("items", VECTORS, LISTS, Layout(), die)
         eventually(lambda: not owner.is_running())
         with ThreadPoolExecutor(4) as pool:
             assert len(set(pool.map(find, range(4)))) == 1
 
         with Milvus.connect(settings) as milvus:
             assert not milvus.has("items")
-            milvus.create("items", VECTORS, PARTITIONS, unwatched)
+            milvus.create("items", VECTORS, LISTS, Layout(), unwatched)
             milvus.load("items")
-            rows, products = milvus.search("items", np.array([1.0, 0]), ["p0"], 2, seconds=60)
+            rows, products = milvus.search(
+                "items", Layout(), np.array([0]), np.array([1.0, 0]), 2, 60
+            )
             assert (rows.tolist(), products.tolist(), milvus.count("items")) == ([3, 2], [6, 4], 10)
     assert not milvus_owners(settings)
 

@@ -1,5 +1,6 @@
 """Following the alias, and answering through faults. The tests do the polling themselves."""
 
+import threading
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -10,14 +11,17 @@ from fastapi.testclient import TestClient
 from benchmarks.in_memory import stored
 from tests.services import free_port, redis_server
 from tests.serving.steps import eventually, ids, milvus_owners, post, register
+from twotower import Project
 from twotower_core.data.market import Market
 from twotower_core.errors import TwotowerError
 from twotower_features.materialization.materialize import materialize
 from twotower_serving.api.app import create_app
-from twotower_serving.index.index import build_index
-from twotower_serving.index.snapshots import take_snapshot
+from twotower_serving.index.building import build_index
+from twotower_serving.index.milvus.client import Milvus
+from twotower_serving.index.snapshots import make_current, take_snapshot
 from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHAMPION, Registry
+from twotower_serving.retrieval import milvus_link
 from twotower_serving.retrieval.reloader import ReleaseReloader
 
 pytestmark = pytest.mark.slow
@@ -89,6 +93,53 @@ def test_a_rollback_keeps_the_newest_catalogue_and_the_closures(
     assert client.get("/v1/items/closed").json() == {"item_ids": [closed]}
     post(client, "items/reopen", {"item_ids": [closed]})
     assert closed in ids(post(client, "recommend", visit))
+
+
+def test_a_replica_serves_a_version_promoted_by_hand_from_memory_until_its_collection_exists(
+    follow, own_home, registry, market, tiny_release, visit, tmp_path
+):
+    spec, storage = own_home.spec, tmp_path / "storage"
+    settings = own_home.settings.model_copy(update={"storage_uri": str(storage)})
+    make_current(spec, settings, take_snapshot(market, settings, datetime.now(UTC)).name)
+    registry.point(CHAMPION, version := register(own_home, tiny_release("dot")))
+    stored_files = sorted(storage.rglob("*"))
+
+    reloader, client = follow("milvus", storage_uri=str(storage))
+    before = post(client, "recommend", visit)
+    assert (before["release"], before["degraded"]) == (version, [])
+    assert reloader.loaded.search.mode == "memory"
+    assert sorted(storage.rglob("*")) == stored_files and not milvus_owners(settings)
+
+    build_index(spec, settings, version, tiny_release("dot"))
+    eventually(lambda: reloader.loaded.search.mode == "milvus" and reloader.loaded.search.working)
+    after = post(client, "recommend", visit)
+    assert (ids(after), after["degraded"]) == (ids(before), [])
+
+
+def test_a_milvus_that_will_not_load_delays_nothing_and_is_logged(
+    follow, visit, monkeypatch, caplog
+):
+    may_load, load = threading.Event(), Milvus.load
+    monkeypatch.setattr(milvus_link, "_LOAD_SECONDS", 0.1)
+    monkeypatch.setattr(Milvus, "load", lambda *given: may_load.wait() and load(*given))
+    _, client = follow("milvus")
+    answer = post(client, "recommend", visit)
+    assert (len(answer["items"]), answer["degraded"]) == (10, ["milvus"])
+    assert "has not loaded the collection" in caplog.text
+    may_load.set()
+    eventually(lambda: not post(client, "recommend", visit)["degraded"])
+
+
+def test_a_server_never_makes_a_lost_collection_and_a_refresh_does(follow, own_home, visit, caplog):
+    reloader, client = follow("milvus")
+    with Milvus.connect(own_home.settings) as milvus:
+        milvus.drop(reloader.loaded.index.name)
+        assert post(client, "recommend", visit)["degraded"] == ["milvus"]
+        eventually(lambda: "Run `twotower refresh`" in caplog.text)
+        assert not milvus.client.list_collections()
+    Project(own_home.path).refresh(local=True)
+    reloader.poll()
+    assert post(client, "recommend", visit)["degraded"] == []
 
 
 def corrupt(folder):

@@ -12,7 +12,7 @@ from twotower_core.data.market import Market
 from twotower_core.errors import InputError
 from twotower_core.settings import Settings
 from twotower_features.materialization.materialize import materialize
-from twotower_serving.index.index import build_index
+from twotower_serving.index.building import build_index
 from twotower_serving.index.milvus import lite
 from twotower_serving.index.snapshots import take_snapshot
 from twotower_serving.retrieval.requests import RankRequest, RecommendRequest, SimilarRequest

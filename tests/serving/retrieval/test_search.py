@@ -6,7 +6,6 @@ from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
-import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,10 +19,11 @@ from twotower_core.geo.cells import Cells
 from twotower_core.model.popularity import COUNTS, RHYTHMS, Popularity
 from twotower_core.model.score import score
 from twotower_core.settings import Settings
-from twotower_serving.index.index import build_index
-from twotower_serving.index.milvus import lite, partitions
+from twotower_serving.index import clustering
+from twotower_serving.index.building import build_index
+from twotower_serving.index.lists import Eligible
+from twotower_serving.index.milvus import lite
 from twotower_serving.index.milvus.client import Milvus
-from twotower_serving.index.milvus.partitions import Partitions
 from twotower_serving.index.snapshots import Snapshot
 from twotower_serving.retrieval.search import MemorySearch, MilvusSearch
 
@@ -70,7 +70,7 @@ def check(index, searches, items, ask, k, rng):
     best = np.sort(scores[list(offered)])[::-1][:k]
 
     for search in searches:
-        feed, as_meant = search.find(request, query, k, available, excluded)
+        feed, as_meant = search.find(Eligible(catalogue, request, available, excluded), query, k)
         assert as_meant
         assert len(set(feed.rows)) == len(best)
         assert set(feed.rows) <= offered
@@ -86,7 +86,7 @@ def test_both_searches_give_the_brute_force_feed(
     similarity, tiny_release, home, monkeypatch, world, seed
 ):
     (items, asks), rng = world, np.random.default_rng(seed)
-    monkeypatch.setattr(partitions, "_USUAL_ROWS", 8)  # So that tiny worlds have borders too.
+    monkeypatch.setattr(clustering, "_USUAL_ROWS", 8)  # So that tiny worlds have borders too.
     catalogue = catalogue_of(items)
     offsets = np.append(np.arange(0, len(items), 4), len(items))
     catalogue = replace(catalogue, cells=Cells.of(offsets, catalogue.points, catalogue.radius_km))
@@ -124,18 +124,9 @@ def test_a_collection_that_has_lost_rows_is_not_trusted(town, tiny_release, home
     nothing = np.zeros(0, np.int64)
     history = History(np.zeros(2, np.int64), nothing, nothing, *np.zeros((3, 0), np.float32))
     query = index.release.embed_queries(index.catalogue, index.items, request, history)
-    asked = request, query, 10, index.catalogue.available, nothing
+    asked = Eligible(index.catalogue, request, index.catalogue.available, nothing), query, 10
     with closing(MilvusSearch(index)) as search, Milvus.connect(home) as milvus:
         milvus.client.delete(index.name, ids=list(range(45)))
         feed, as_meant = search.find(*asked)
     assert not as_meant
     assert feed.rows.tolist() == MemorySearch(index).find(*asked)[0].rows.tolist()
-
-
-@pytest.mark.parametrize("rows", [1, 300, 256_000, 5_000_000])
-def test_partitions_are_whole_cells_and_fewer_than_a_thousand(rows):
-    cells = Cells(np.append(np.arange(0, rows, 100), rows), None, None, None)
-    parts = Partitions.of(cells)
-    assert len(list(parts)) < 1000
-    assert parts.offsets[[0, -1]].tolist() == [0, rows]
-    assert pl.Series(parts.offsets).is_in(cells.offsets.tolist()).all()

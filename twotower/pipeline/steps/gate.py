@@ -10,9 +10,12 @@ from twotower.pipeline.gate.verdict import GateCheck, Outcome, Verdict
 from twotower.pipeline.runs import Run
 from twotower.pipeline.step_results import Indexed, Judged, Registered, Trained
 from twotower.pipeline.tables_by_signature import has_fresh_data
+from twotower_core.arrays import Floats
 from twotower_core.errors import TwotowerError
 from twotower_core.runtime.threads import one_thread
 from twotower_serving.index.index import Index
+from twotower_serving.index.lists import Lists
+from twotower_serving.index.milvus.client import Milvus
 from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import CHALLENGER, CHAMPION
 from twotower_serving.retrieval.requests import RecommendRequest
@@ -21,6 +24,7 @@ from twotower_serving.retrieval.retriever import Retriever
 _SAMPLE_REQUESTS = 20
 _SAMPLE_K = 50
 _SCORE_TOLERANCE = 0.01
+_LEAST_SAMPLE_OVERLAP = 0.9  # Where the search is approximate: so few feeds show only a fault.
 
 
 @one_thread()
@@ -36,11 +40,12 @@ def gate(run: Run, trained: Trained, registered: Registered, indexed: Indexed) -
         else [comparison.against_rules()]
     )
     index = run.index(registered.version, indexed.snapshot)
-    checks += [comparison.after_fine_tuning(outcomes("final")), _completeness(index)]
+    lists = index.lists()
+    checks += [comparison.after_fine_tuning(outcomes("final")), _completeness(index, lists)]
 
     doubt = trained.doubt
     if has_fresh_data(run.spec, run.settings, registered.version, run.spec.signature):
-        checks.append(_agreement(run, index))
+        checks.append(_agreement(run, index, _LEAST_SAMPLE_OVERLAP if lists.effort else 1))
     else:  # A backfill, or the spec was edited during the run.
         doubt = doubt or "The newest features and catalogue are not stored under its signature."
     if doubt:
@@ -58,13 +63,18 @@ def gate(run: Run, trained: Trained, registered: Registered, indexed: Indexed) -
     )
 
 
-def _completeness(index: Index) -> GateCheck:
-    stored, items = index.stored(), len(index.catalogue)
+def _completeness(index: Index, lists: Lists) -> GateCheck:
+    with Milvus.connect(index.settings) as milvus:
+        stored, items = milvus.count(index.name), len(index.catalogue)
     detail = f"Milvus holds {stored:,} of {items:,} items."
+    if lists.effort:
+        detail += (
+            f" A search of about {lists.effort:,} finds {lists.overlap:.1%} of the exact feed."
+        )
     return GateCheck(name="index", passed=stored == items, detail=detail)
 
 
-def _agreement(run: Run, index: Index) -> GateCheck:
+def _agreement(run: Run, index: Index, least_overlap: float) -> GateCheck:
     """Ask through Feast and Milvus, as a client would, and compare with exact scoring."""
     events = run.market.sample.dataset.events
     if events["lat"].count():
@@ -87,15 +97,24 @@ def _agreement(run: Run, index: Index) -> GateCheck:
         # An outage says nothing about the model, and unlike a refusal it is worth a retry.
         raise TwotowerError(f"The gate's sample requests found {' and '.join(degraded)} down.")
 
-    served = [(at, item["score"]) for at, answer in enumerate(answers) for item in answer["items"]]
-    # Scores are compared and not ids, because items that tie may come in either order.
-    agree = [at for at, _ in served] == exact["request"].to_list() and np.allclose(
-        [score for _, score in served], exact["score"], atol=_SCORE_TOLERANCE
-    )
+    served = [np.array([item["score"] for item in answer["items"]]) for answer in answers]
+    best = [exact.filter(request=at)["score"].to_numpy() for at in range(len(answers))]
+    overlap = sum(map(_shared, served, best)) / len(exact) if len(exact) else 1
+    agree = [*map(len, served)] == [*map(len, best)] and overlap >= least_overlap
     if not (agree or steady):
         raise TwotowerError("Users' features changed during the gate's sample requests.")
-    detail = f"{len(answers)} sample feeds {'match' if agree else 'differ from'} exact scoring."
+    match = "match" if overlap == 1 else f"match {overlap:.1%} of"
+    detail = f"{len(answers)} sample feeds {match if agree else 'differ from'} exact scoring."
     return GateCheck(name="serving", passed=agree, detail=detail)
+
+
+def _shared(served: Floats, exact: Floats) -> int:
+    """How many of two falling series of scores pair off. Ids would not do: items may tie."""
+    shared, rest = 0, iter(exact)
+    for score in served:
+        partner = next((each for each in rest if each <= score + _SCORE_TOLERANCE), -np.inf)
+        shared += partner >= score - _SCORE_TOLERANCE
+    return shared
 
 
 def _decide(

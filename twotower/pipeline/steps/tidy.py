@@ -7,9 +7,11 @@ from datetime import datetime
 
 from twotower.pipeline.runs import RECORD, WORK, Run, runs_folder, tables_in_use
 from twotower.pipeline.step_results import Indexed, Registered, StepResult
+from twotower_core.errors import TwotowerError
 from twotower_core.runtime.files import DRAFT_PREFIX, remove, write_text
 from twotower_features.materialization.pruning import prune
 from twotower_serving.api import served_log
+from twotower_serving.index.pruning import prune_indexes
 
 ABANDONED_AFTER_SECONDS = 2 * 24 * 3600
 
@@ -18,6 +20,9 @@ def tidy(run: Run) -> StepResult:
     reported = _report(run) if run.record.version else ""
     if run.record.pipeline != "features":
         _prune_releases(run)
+    elif run.settings.storage_uri:
+        with suppress(TwotowerError):  # Features do not depend on Milvus, and a later run will do.
+            prune_indexes(run.spec, run.settings, run.kept_signatures())
     prune(run.spec, run.settings)
     served_log.prune(run.spec, run.settings)
     _prune_leftovers(run)
@@ -38,7 +43,6 @@ def _report(run: Run) -> str:
 
 
 def _prune_releases(run: Run) -> None:
-    from twotower_serving.index.index import prune_indexes
     from twotower_serving.registry.promotion_history import promotions
 
     with promotions(run.registry) as history:

@@ -1,7 +1,7 @@
 """All that is asked of Milvus, Lite or server. A collection maps catalogue rows to vectors."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -13,11 +13,13 @@ from pymilvus import DataType, MilvusClient, MilvusException
 
 from twotower_core.arrays import Floats, Ints
 from twotower_core.errors import TwotowerError
+from twotower_core.runtime.locks import check_leases
 from twotower_core.runtime.progress import Progress
 from twotower_core.settings import Settings
+from twotower_serving.index.lists import Lists
 from twotower_serving.index.milvus import lite
 from twotower_serving.index.milvus.bulk_import import bulk_import
-from twotower_serving.index.milvus.partitions import Partitions
+from twotower_serving.index.milvus.layout import LIST, ROW, VECTOR, Layout
 
 _CONNECT_SECONDS, _WORK_SECONDS = 5, 600
 _ROWS_AT_ONCE = 2000
@@ -54,36 +56,47 @@ class Milvus:
     def has(self, name: str) -> bool:
         return bool(self.client.has_collection(name, timeout=_CONNECT_SECONDS))
 
+    def layout_for(self, lists: Lists) -> Layout:
+        version = self.client.get_server_version(timeout=_CONNECT_SECONDS)
+        return Layout.suiting(lists, lite=str(version).startswith("milvus_lite"))
+
     def create(
-        self, name: str, vectors: Floats, partitions: Partitions, progress: Progress
+        self, name: str, vectors: Floats, lists: Lists, layout: Layout, progress: Progress
     ) -> None:
         """Fill a collection. It is named last, as a killed load leaves a searchable part."""
         draft = _draft_of(name)
         self.client.drop_collection(draft, timeout=_WORK_SECONDS)
-        schema = self.client.create_schema()
-        schema.add_field("row", DataType.INT64, is_primary=True)
-        schema.add_field("vector", DataType.FLOAT_VECTOR, dim=vectors.shape[1])
-        self.client.create_collection(draft, schema=schema, timeout=_WORK_SECONDS)
-        for partition, _ in partitions:
+        schema, indexes = self.client.create_schema(), self.client.prepare_index_params()
+        schema.add_field(ROW, DataType.INT64, is_primary=True)
+        schema.add_field(VECTOR, DataType.FLOAT_VECTOR, dim=vectors.shape[1])
+        indexes.add_index(VECTOR, index_type="FLAT", metric_type="IP")
+        if layout.is_filtered:
+            schema.add_field(LIST, DataType.INT32)
+            indexes.add_index(LIST, index_type="STL_SORT")
+        self.client.create_collection(
+            draft,
+            schema=schema,
+            consistency_level="Eventually",  # It never changes, so a search need not wait.
+            timeout=_WORK_SECONDS,
+        )
+        for partition in layout.partitions(np.arange(len(lists))):
             self.client.create_partition(draft, partition, timeout=_WORK_SECONDS)
 
+        batches = layout.batches(lists, vectors)
         if self.settings.milvus_uri and self.settings.milvus_bucket:
-            column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
-            table = pa.table({"row": np.arange(len(vectors)), "vector": column})
-            batches = ((partition, table[rows.start : rows.stop]) for partition, rows in partitions)
             bulk_import(self.settings, draft, batches, len(vectors), progress)
         else:
-            self._insert(draft, vectors, partitions, progress)
+            self._insert(draft, batches, len(vectors), progress)
         if (stored := self.count(draft)) != len(vectors):
             raise MilvusDownError(f"Milvus kept {stored:,} of {len(vectors):,} item vectors.")
-
-        exact = self.client.prepare_index_params()
-        exact.add_index("vector", index_type="FLAT", metric_type="IP")
-        self.client.create_index(draft, exact, timeout=_WORK_SECONDS)
+        self.client.create_index(draft, indexes, timeout=_WORK_SECONDS)
+        check_leases()
         self.client.rename_collection(draft, name, timeout=_WORK_SECONDS)
 
     def load(self, name: str) -> None:
-        self.client.load_collection(name, timeout=_WORK_SECONDS)
+        """Make a collection searchable, unless it is."""
+        if self.client.get_load_state(name, timeout=_WORK_SECONDS)["state"].name != "Loaded":
+            self.client.load_collection(name, timeout=_WORK_SECONDS)
 
     def count(self, name: str) -> int:
         return int(self.client.get_collection_stats(name, timeout=_WORK_SECONDS)["row_count"])
@@ -93,31 +106,31 @@ class Milvus:
             self.client.drop_collection(collection, timeout=_WORK_SECONDS)
 
     def search(
-        self, name: str, vector: Floats, partitions: list[str], limit: int, seconds: float
+        self, name: str, layout: Layout, lists: Ints, vector: Floats, limit: int, seconds: float
     ) -> tuple[Ints, Floats]:
-        """The rows with the largest inner products, and those products."""
+        """The rows of some lists that have the largest inner products, and those products."""
         with _translated():
             (hits,) = self.client.search(
                 name,
                 [vector.tolist()],
+                filter=layout.filter(lists),
                 limit=limit,
-                partition_names=partitions,
-                anns_field="vector",
+                partition_names=layout.partitions(lists),
+                anns_field=VECTOR,
                 search_params={"metric_type": "IP"},
                 timeout=seconds,
             )
         return np.array(hits.ids, np.int64), np.array(hits.distances, np.float32)
 
     def _insert(
-        self, name: str, vectors: Floats, partitions: Partitions, progress: Progress
+        self, name: str, batches: Iterable[tuple[str, pa.Table]], total: int, progress: Progress
     ) -> None:
-        for partition, rows in partitions:
-            for start in rows[::_ROWS_AT_ONCE]:
-                stop = min(start + _ROWS_AT_ONCE, rows.stop)
-                numbered = enumerate(vectors[start:stop].tolist(), start)
-                records = [{"row": row, "vector": vector} for row, vector in numbered]
-                self.client.insert(name, records, _WORK_SECONDS, partition)
-                progress(stop, len(vectors), "loading vectors into Milvus")
+        done = 0
+        for partition, table in batches:
+            for rows in table.to_batches(_ROWS_AT_ONCE):
+                self.client.insert(name, rows.to_pylist(), _WORK_SECONDS, partition)
+                done += len(rows)
+                progress(done, total, "loading vectors into Milvus")
         self.client.flush(name, timeout=_WORK_SECONDS)
 
 
@@ -130,5 +143,16 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except (MilvusException, grpc.RpcError) as error:
+        refusal = error if isinstance(error, grpc.RpcError) else error.__cause__
+        if isinstance(refusal, grpc.RpcError) and _is_about_login(refusal):
+            raise MilvusDownError(
+                "Milvus refused the login. TWOTOWER_MILVUS_TOKEN should be its API key, or "
+                "USER:PASSWORD."
+            ) from None
         reason = error.message if isinstance(error, MilvusException) else error.details()
         raise MilvusDownError(f"Milvus is not working: {reason}") from None
+
+
+def _is_about_login(error: grpc.RpcError) -> bool:
+    """Whether a call failed for its token. Older servers say so only in words."""
+    return error.code() == grpc.StatusCode.UNAUTHENTICATED or "auth" in (error.details() or "")
