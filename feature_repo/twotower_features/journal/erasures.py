@@ -1,9 +1,9 @@
 """Who has been erased: a hash of each id, in the database and in the storage."""
 
 import hashlib
+import logging
 import unicodedata
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import chain
 
 import polars as pl
@@ -21,6 +21,8 @@ ERASED = "erased"
 
 _NORMALIZED = b"normalized\n"  # A file's content. 0.1.0 left them empty, and hashed ids as written.
 
+_log = logging.getLogger(__name__)
+
 
 class Erasures:
     """The files outlive an emptied or changed database. Its set is what requests can wait for.
@@ -33,6 +35,7 @@ class Erasures:
         self._folder = repo_storage(spec, settings) / ERASED
         self._in_home = None if settings.storage_uri else self._folder.path
         self._listed: dict[str, int] | None = None
+        self._is_out_of_reach = False
 
     def add(self, user: str) -> None:
         """Note an erasure, and delete the user's journal entries and online values."""
@@ -68,14 +71,18 @@ class Erasures:
     def catch_up(self) -> None:
         """Apply the erasures that the database missed, as one that is new or restored has.
 
-        A server goes on without the storage. A run cannot: it calls `count`.
+        A server goes on without the storage, and waits for it only once. A run calls `count`.
         """
-        with suppress(StorageError):
-            if missed := self._files().keys() - {*self.database.members(ERASED)}:
-                live = entry_table(self.database.members(LIVE_EVENTS))["user"]
-                for users in chain([live], map(pl.Series, self.database.pages(USER_HISTORY))):
-                    self._delete(users.filter(self.mask(users)).unique().to_list())
-                self.database.add(ERASED, missed)
+        try:
+            files = {} if self._is_out_of_reach else self._files()
+        except StorageError as error:
+            _log.warning("Only the erasures that the online store has are known. %s", error)
+            self._is_out_of_reach, files = True, {}
+        if missed := files.keys() - {*self.database.members(ERASED)}:
+            live = entry_table(self.database.members(LIVE_EVENTS))["user"]
+            for users in chain([live], map(pl.Series, self.database.pages(USER_HISTORY))):
+                self._delete(users.filter(self.mask(users)).unique().to_list())
+            self.database.add(ERASED, missed)
 
     def _files(self, *, afresh: bool = False) -> dict[str, int]:
         """The size of each file, by its name."""
