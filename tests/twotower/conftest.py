@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.conftest import END
+from tests.s3 import bucket  # noqa: F401
 from twotower import Project, RecommendRequest
 from twotower_serving.index.milvus import lite
 

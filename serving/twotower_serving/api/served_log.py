@@ -128,7 +128,7 @@ def erase_user(spec: Spec, settings: Settings, user_id: str) -> None:
         content = root.path_or_content(file)
         if user_id not in pl.read_parquet(content, columns=["user_id"], glob=False)["user_id"]:
             return None
-        return pl.read_parquet(content, glob=False).filter(pl.col("user_id").ne_missing(user_id))
+        return pl.read_parquet(content, glob=False).filter(pl.col("user_id") != user_id)
 
     for file, rows in zip(files, for_each_file(root, others, files), strict=True):
         if rows is not None:

@@ -81,4 +81,4 @@ def _prune_failed_jobs(run: Run) -> None:
 
 
 def _is_abandoned(modified: datetime | None) -> bool:
-    return modified is not None and time.time() - modified.timestamp() > ABANDONED_AFTER_SECONDS
+    return modified is None or time.time() - modified.timestamp() > ABANDONED_AFTER_SECONDS
