@@ -6,12 +6,12 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from twotower_serving.api.health import Health
 from twotower_serving.api.json_route import PROBLEMS
 from twotower_serving.api.metrics import Metrics
-from twotower_serving.api.work_queue import WorkQueue
+from twotower_serving.api.work_queue import ThreadQueue
 from twotower_serving.retrieval.responses import Readiness
 
 
 def add_probes(router: APIRouter, health: Health, metrics: Metrics) -> None:
-    reloader, scrapes = health.reloader, WorkQueue(threads=2)
+    reloader, scrapes = health.reloader, ThreadQueue(threads=2)
 
     @router.get("/healthz")
     async def healthz() -> dict[str, str]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from twotower_features.online.patience import WouldBlockError, without_blocking
-from twotower_serving.api.work_queue import DEADLINE_SECONDS, WorkQueue
+from twotower_serving.api.work_queue import DEADLINE_SECONDS, LoopQueue, ThreadQueue
 
 _THREADS = 40
 _DETOUR_SECONDS = 1.0  # After one read had to wait, the next ones go straight to threads.
@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 
 class Reads:
     def __init__(self) -> None:
-        self._on_loop, self._in_threads = WorkQueue(threads=0), WorkQueue(_THREADS)
+        self._on_loop, self._in_threads = LoopQueue(), ThreadQueue(_THREADS)
         self._detour_until = 0.0
 
     @property

@@ -1,11 +1,13 @@
 """A bounded queue in which requests wait for their turn, and which sheds what it cannot serve."""
 
 import asyncio
+import threading
 import time
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from twotower_core.errors import TwotowerError
 
@@ -14,6 +16,7 @@ DEADLINE_SECONDS = 10  # From a request's last byte to its answer.
 _MOST_WAITING = 1024
 # A short queue that moves slowly is a busy machine. Only a long one that does is an overload.
 _LONG_QUEUE, _LONG_WAIT_SECONDS = 64, 2.0
+_SLICE_SECONDS = 0.02  # Calls run back to back for so long, which is quicker than one at a time.
 
 _Result = TypeVar("_Result")
 
@@ -25,39 +28,80 @@ class OverloadError(TwotowerError):
         super().__init__("The server is overloaded, and did nothing. Send the request again.")
 
 
-class WorkQueue:
-    """Runs calls in order of arrival: in its own threads, or with none on the event loop."""
+class WorkQueue(ABC):
+    """Makes calls in order of arrival."""
 
-    def __init__(self, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(threads) if threads else None
-        self._turns = asyncio.Semaphore(threads or 1)
-        self._arrivals: OrderedDict[object, float] = OrderedDict()
+    def __init__(self) -> None:
+        self._calls: OrderedDict[asyncio.Future[Any], tuple[Callable[[], Any], float]]
+        self._calls, self._lock = OrderedDict(), threading.Lock()
 
     @property
     def waiting(self) -> int:
-        return len(self._arrivals)
+        return len(self._calls)
 
     async def run(self, call: Callable[[], _Result]) -> _Result:
         """The call's result. If this is cancelled before its turn, the call is never made."""
-        await self._take_turn()
-        if self._pool is None:
-            try:
-                await asyncio.sleep(0)  # Between any two calls the loop answers probes.
-                return call()
-            finally:
-                self._turns.release()
-        running = asyncio.get_running_loop().run_in_executor(self._pool, call)
-        running.add_done_callback(lambda _: self._turns.release())
-        return await asyncio.shield(running)
-
-    async def _take_turn(self) -> None:
-        ticket, now = object(), time.monotonic()
-        if self.waiting >= _LONG_QUEUE:
-            longest_wait = now - next(iter(self._arrivals.values()))
-            if self.waiting >= _MOST_WAITING or longest_wait > _LONG_WAIT_SECONDS:
-                raise OverloadError
-        self._arrivals[ticket] = now
+        now = time.monotonic()
+        result: asyncio.Future[_Result] = asyncio.get_running_loop().create_future()
+        with self._lock:
+            if self.waiting >= _LONG_QUEUE:
+                _, first_arrival = next(iter(self._calls.values()))
+                if self.waiting >= _MOST_WAITING or now - first_arrival > _LONG_WAIT_SECONDS:
+                    raise OverloadError
+            self._calls[result] = call, now
         try:
-            await self._turns.acquire()
+            self._dispatch()
+            return await result
         finally:
-            del self._arrivals[ticket]
+            with self._lock:
+                self._calls.pop(result, None)
+
+    @abstractmethod
+    def _dispatch(self) -> None:
+        """See to it that the call that has just been queued gets its turn."""
+
+
+class LoopQueue(WorkQueue):
+    """Makes calls on the event loop, which reads sockets and answers between slices of them."""
+
+    _resting = False
+
+    def _dispatch(self) -> None:
+        if self._calls and not self._resting:
+            self._resting, end = True, time.monotonic() + _SLICE_SECONDS
+            while self._calls and time.monotonic() < end:
+                result, (call, _) = self._calls.popitem(last=False)
+                _settle(result, call)
+            asyncio.get_running_loop().call_soon(self._resume)  # After the answers have been sent.
+
+    def _resume(self) -> None:
+        self._resting = False
+        self._dispatch()
+
+
+class ThreadQueue(WorkQueue):
+    """Makes calls in threads of its own. One that was given up on keeps its thread to its end."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__()
+        self._pool = ThreadPoolExecutor(threads)
+
+    def _dispatch(self) -> None:
+        self._pool.submit(self._make_next)
+
+    def _make_next(self) -> None:
+        with self._lock:
+            if not self._calls:
+                return
+            result, (call, _) = self._calls.popitem(last=False)
+        outcome: Future[Any] = Future()
+        _settle(outcome, call)
+        result.get_loop().call_soon_threadsafe(_settle, result, outcome.result)
+
+
+def _settle(result: asyncio.Future[_Result] | Future[_Result], call: Callable[[], _Result]) -> None:
+    if not result.cancelled():
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)

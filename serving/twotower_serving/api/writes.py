@@ -7,7 +7,7 @@ from collections.abc import Callable
 from twotower_core.settings import Settings
 from twotower_features.online.database import StoreDownError
 from twotower_features.online.patience import waiting_at_most
-from twotower_serving.api.work_queue import DEADLINE_SECONDS, WorkQueue
+from twotower_serving.api.work_queue import DEADLINE_SECONDS, ThreadQueue
 from twotower_serving.retrieval.breaker import Breaker
 from twotower_serving.retrieval.online_features import OnlineFeatures
 
@@ -21,7 +21,7 @@ class Writes:
     """Close it."""
 
     def __init__(self, features: OnlineFeatures, settings: Settings) -> None:
-        self._queue = WorkQueue(_REDIS_THREADS if settings.redis_url else 1)
+        self._queue = ThreadQueue(_REDIS_THREADS if settings.redis_url else 1)
         self._features = features
         self._breaker = Breaker(
             waiting_at_most(_LOCK_SECONDS)(features.journal.probe_write),

@@ -4,14 +4,14 @@ import time
 
 import pytest
 
+from tests.serving.steps import eventually
 from twotower_serving.api import work_queue
-from twotower_serving.api.work_queue import OverloadError, WorkQueue
+from twotower_serving.api.work_queue import LoopQueue, OverloadError, ThreadQueue
 
 
-@pytest.mark.parametrize("threads", [0, 1])
-def test_a_burst_is_served_in_order_up_to_the_limit_and_the_rest_is_refused(threads, monkeypatch):
+def test_a_burst_is_served_in_order_up_to_the_limit_and_the_rest_is_refused(monkeypatch):
     monkeypatch.setattr(work_queue, "_MOST_WAITING", 70)
-    queue, made = WorkQueue(threads), []
+    queue, made = LoopQueue(), []
 
     async def bursts():
         for _ in range(2):
@@ -25,13 +25,13 @@ def test_a_burst_is_served_in_order_up_to_the_limit_and_the_rest_is_refused(thre
 
 @pytest.mark.parametrize(("waiting", "refused"), [(63, False), (64, True)])
 def test_a_slow_queue_refuses_only_if_it_is_long(waiting, refused, monkeypatch):
-    monkeypatch.setattr(work_queue, "_LONG_WAIT_SECONDS", 0.01)
-    queue, free = WorkQueue(1), threading.Event()
+    queue, free = ThreadQueue(1), threading.Event()
 
     async def arrive_late():
         earlier = asyncio.gather(*(queue.run(free.wait) for _ in range(1 + waiting)))
         await asyncio.sleep(0)
-        time.sleep(0.02)
+        eventually(lambda: queue.waiting == waiting)
+        monkeypatch.setattr(work_queue, "_LONG_WAIT_SECONDS", 0)
         late = asyncio.gather(queue.run(free.wait), return_exceptions=True)
         await asyncio.sleep(0)
         free.set()
@@ -41,11 +41,14 @@ def test_a_slow_queue_refuses_only_if_it_is_long(waiting, refused, monkeypatch):
     assert isinstance(asyncio.run(arrive_late()), OverloadError) == refused
 
 
-def test_the_loop_gets_a_turn_between_calls():
-    queue, made = WorkQueue(0), []
+def test_the_loop_gets_a_turn_between_slow_calls():
+    queue, made = LoopQueue(), []
+
+    def slow():
+        made.append(time.sleep(work_queue._SLICE_SECONDS * 1.1))
 
     async def probe_during_a_burst():
-        burst = asyncio.gather(*(queue.run(lambda: made.append(1)) for _ in range(50)))
+        burst = asyncio.gather(*(queue.run(slow) for _ in range(4)))
         while not made:
             await asyncio.sleep(0)
         seen = len(made)
@@ -56,12 +59,15 @@ def test_the_loop_gets_a_turn_between_calls():
 
 
 def test_a_call_given_up_on_keeps_its_thread_and_one_that_waited_is_never_made():
-    queue, free, made = WorkQueue(1), threading.Event(), []
+    queue, free, made = ThreadQueue(1), threading.Event(), []
 
     async def give_up():
-        for call in (free.wait, lambda: made.append("waited")):
+        first = asyncio.create_task(queue.run(free.wait))
+        await asyncio.sleep(0)
+        eventually(lambda: not queue.waiting)
+        for given_up in (first, queue.run(lambda: made.append("waited"))):
             with pytest.raises(TimeoutError):
-                await asyncio.wait_for(queue.run(call), 0.01)
+                await asyncio.wait_for(given_up, 0.01)
         free.set()
         await queue.run(lambda: made.append("later"))
 
