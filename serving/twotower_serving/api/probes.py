@@ -21,12 +21,12 @@ def add_probes(router: APIRouter, health: Health, metrics: Metrics) -> None:
     @router.get("/readyz", responses={503: PROBLEMS[503]})
     async def readyz() -> Readiness:
         """A release is loaded. A degraded server is still ready."""
-        index = reloader.retriever().index
+        retriever = reloader.retriever()
         return {
-            "release": index.version,
+            "release": retriever.index.version,
             "alias": reloader.alias,
-            "index": index.name,
-            "search": reloader.search,
+            "index": retriever.index.name,
+            "search": retriever.search.mode,
             "degraded": health.faults(),
         }
 

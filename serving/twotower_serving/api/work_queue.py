@@ -14,8 +14,9 @@ from twotower_core.errors import TwotowerError
 DEADLINE_SECONDS = 10  # From a request's last byte to its answer.
 
 _MOST_WAITING = 1024
-# A short queue that moves slowly is a busy machine. Only a long one that does is an overload.
-_LONG_QUEUE, _LONG_WAIT_SECONDS = 64, 2.0
+# A short queue that moves slowly is a busy machine. Only a long one that does is an overload. The
+# wait is longer than a read's time-out for any service, so that a stall does not pass for one.
+_LONG_QUEUE, _LONG_WAIT_SECONDS = 64, 3.0
 _SLICE_SECONDS = 0.02  # Calls run back to back for so long, which is quicker than one at a time.
 
 _Result = TypeVar("_Result")
