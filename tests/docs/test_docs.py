@@ -98,7 +98,7 @@ def test_commands_and_their_options_exist(page):
     text = page.read_text()
     code = "\n".join(re.findall(r"`(twotower [^`]*)`", text) + blocks(page, "(?:sh|bash|console)"))
     commands = typer.main.get_command(app).commands
-    for name, rest in re.findall(r"(?:^|\$ )twotower ([a-z]+)([^\n#|]*)", code, re.MULTILINE):
+    for name, rest in re.findall(r"(?:^|\$ )twotower ([a-z][a-z-]*)([^\n#|]*)", code, re.MULTILINE):
         known = {option for parameter in commands[name].params for option in parameter.opts}
         assert set(re.findall(r" (--[a-z-]+)", rest)) <= known, f"twotower {name}{rest}"
 

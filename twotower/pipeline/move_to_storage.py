@@ -91,9 +91,9 @@ def _move(spec: Spec, settings: Settings, mark: Path) -> None:
 
 def _copy_what_is_served(spec: Spec, home: Path, storage: Storage) -> None:
     """Copy the snapshots and the indexes, which stay in the home as its cache."""
-    current = _matches(spec, home, {"snapshots": ("current",)})
-    if any(map(storage.exists, current)):
+    if storage.exists(f"snapshots/{spec.slug}/current"):
         return
+    current = _matches(spec, home, {"snapshots": ("current",)})
     folders, files = _matches(spec, home, {"snapshots": ("[0-9]*",)}), []
     for mark in _matches(spec, home, {"indexes": ("v*/complete",)}):
         index = Path(mark).parent

@@ -27,6 +27,7 @@ from twotower_core.spec.signature import Signature
 from twotower_features.store.manifest import StoredTables
 from twotower_features.store.market import FeastFeatures, StoredMarket
 from twotower_features.store.store import EventStore
+from twotower_serving.index.folders import follow_champion
 from twotower_serving.registry.promotion_history import promotions
 from twotower_serving.registry.versions import Registry
 
@@ -205,6 +206,7 @@ class Run:
         """By version, the champion's first: the signatures that stored data must serve now.
 
         While MLflow is down or unchanged no alias can move, so hourly runs take the last known.
+        Otherwise this also takes note of a champion that was moved in MLflow.
         """
         state, revision = self.settings.state(self.spec), self.registry.revision()
         known = None
@@ -215,6 +217,8 @@ class Run:
         try:
             with promotions(self.registry) as history:
                 versions = [*history.kept_versions, *filter(None, [self.record.prepares])]
+                if history.history and history.history[-1].by == "mlflow":
+                    follow_champion(self.spec, self.settings, history.history[-1].version)
             found = {version: self.registry.signature(version) for version in versions}
         except TwotowerError:
             if not known:
