@@ -38,7 +38,7 @@ def test_no_setting_is_part_of_the_signature():
 
 def first_step(**training):
     """How far one step moves the networks and the table."""
-    trainer = Trainer(examples_of(searches(training=training), day(3)), "cpu")
+    trainer = Trainer(examples_of(searches(training=training), day(3)))
     before = trainer.state()
     trainer.train(trainer.plan(range(1))[:1], np.ones(1), day(3))
     return [float(torch.dist(trainer.state()[name], before[name])) for name in ("weights", "table")]
@@ -51,7 +51,7 @@ def test_each_learning_rate_scales_its_own_weights():
 
 
 def test_a_batch_has_at_most_so_many_sessions():
-    trainer = Trainer(examples_of(searches(training={"batch_size": 7}), day(3)), "cpu")
+    trainer = Trainer(examples_of(searches(training={"batch_size": 7}), day(3)))
     assert [len(plan.rows) for plan in trainer.plan(range(1))] == [6] * 4
 
 

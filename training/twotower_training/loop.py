@@ -27,6 +27,7 @@ from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.runtime.storage import Storage
 from twotower_core.runtime.threads import one_thread
 from twotower_training import distributed
+from twotower_training.device import local_device
 from twotower_training.examples.dataset import Examples
 from twotower_training.examples.preparation import prepare
 from twotower_training.record import CurvePoint, TrainingRecord
@@ -89,7 +90,7 @@ def train(
     """
     began = time.process_time()
     with one_thread(), torch.random.fork_rng([]):
-        trainer = Trainer(Examples.load(folder, parts), device)
+        trainer = Trainer(Examples.load(folder, parts), device or local_device(folder, 1))
         times, split = trainer.examples.timeline.times, int(trainer.examples.timeline.split)
         cut = max(split - 1, 1)
         curve = _passes(trainer, cut, split, progress, resume_from, on_checkpoint)

@@ -24,9 +24,9 @@ STEPS_WANTED = 900  # In one pass. A small log gets small batches.
 class Trainer:
     """Takes gradient steps. Each worker has sessions of its own, and all take every step."""
 
-    def __init__(self, examples: Examples, device: str | None = None) -> None:
+    def __init__(self, examples: Examples, device: str = "cpu") -> None:
         self.examples = examples
-        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.device = torch.device(device)
         self.towers = deepcopy(examples.start.towers).to(self.device)
         self.optimizer = Optimizer(self.towers, examples.settings)
         self.seed = examples.settings.seed
@@ -71,7 +71,7 @@ class Trainer:
     ) -> float:
         moment = 0 if rates is None else self.sessions_seen
         random = np.random.default_rng([self.seed, moment, distributed.rank()])
-        torch.manual_seed(int(random.integers(2**62)))
+        torch.default_generator.manual_seed(int(random.integers(2**62)))
         sums = torch.zeros(2, device=self.device)
         for step, plan in enumerate(plans):
             batch = build(self.examples, plan, until, random, dropout)

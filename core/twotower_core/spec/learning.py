@@ -7,6 +7,7 @@ from pydantic import Field
 from twotower_core.strict import StrictModel
 
 Similarity = Literal["dot", "cosine", "euclidean", "hadamard"]
+Device = Literal["auto", "cpu", "cuda"]
 ImportPath = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 
 
@@ -28,6 +29,8 @@ class Training(StrictModel):
     """The seed of all randomness in training."""
     workers: int = Field(default=1, ge=1)
     """How many Ray Train workers share the work."""
+    device: Device = "auto"
+    """What to train on. `auto` takes GPUs if every worker can have one and the log is large."""
     sessions: int = Field(default=3_000_000, ge=1)
     """About the most sessions to learn from on each side of the split. Others count as history."""
     warm_start: bool = False

@@ -10,22 +10,26 @@ from unittest import mock
 import pytest
 
 from tests.services import free_port, program, wait_for_port
+from tests.training.evaluation.markets import day
+from tests.training.searches import searches
 from twotower_core.errors import TwotowerError
 from twotower_core.settings import Settings
+from twotower_training.examples.preparation import prepare
 from twotower_training.ray.job import JobProgress, TrainingJob
 from twotower_training.ray.launch import train_on_ray
 
 pytestmark = pytest.mark.slow
 
 
-def trainer_options(job):
+def trainer_options(job, gpus=0):
     """What Ray Train is given for a job on a cluster of two hosts."""
     from twotower_training.ray import torch_trainer
 
     nodes = [{"NodeManagerAddress": address} for address in ("10.0.0.1", "10.0.0.2")]
     with (
         mock.patch("ray.nodes", lambda: nodes),
-        mock.patch("ray.cluster_resources", dict),
+        mock.patch("ray.cluster_resources", lambda: {"GPU": gpus}),
+        mock.patch("torch.backends.cuda.is_built", lambda: True),
         mock.patch.object(torch_trainer, "TorchTrainer") as trainer,
     ):
         torch_trainer.fit(job)
@@ -52,6 +56,15 @@ def test_gloo_listens_where_ray_does_unless_told_otherwise(tmp_path, chosen):
     ):
         config.backend_cls().on_start(SimpleNamespace(execute=lambda work: work()), config)
     assert at_joining == [chosen or "eth1"]
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "asks"),
+    [("auto", 2, True), ("auto", 1, False), ("cpu", 2, False), ("cuda", 0, True)],
+)
+def test_two_workers_ask_for_gpus_by_the_spec_and_the_cluster(tmp_path, device, gpus, asks):
+    job = TrainingJob(data="", work=str(tmp_path), workers=2, device=device)
+    assert trainer_options(job, gpus)["scaling_config"].use_gpu == asks
 
 
 @pytest.fixture
@@ -108,8 +121,8 @@ def cluster(market, tmp_path, monkeypatch):
         job.download(job.data, tmp_path / "node")
         job.upload(tmp_path / "node", job.result)
 
-    def train(storage=tmp_path / "shared"):
-        (tmp_path / "examples/start").mkdir(parents=True)
+    def train(storage=tmp_path / "shared", **training):
+        prepare(searches(training=training), day(3), tmp_path / "examples")
         (tmp_path / "examples/start/weights").write_text("learned")
         settings = Settings(home=tmp_path, ray_address="http://head", storage_uri=str(storage))
         train_on_ray(tmp_path / "examples", tmp_path / "out", market.spec, settings, run_id="1")
@@ -119,6 +132,12 @@ def cluster(market, tmp_path, monkeypatch):
     client.get_job_status.return_value = JobStatus.SUCCEEDED
     monkeypatch.setattr("twotower_training.ray.cluster.JobSubmissionClient", lambda _: client)
     return client
+
+
+@pytest.mark.parametrize(("setting", "device"), [("auto", "cpu"), ("cuda", "cuda")])
+def test_a_small_log_leaves_a_clusters_gpus_alone_unless_told(cluster, setting, device):
+    cluster.train(device=setting)
+    assert cluster.jobs[0].device == device
 
 
 def test_failed_polls_of_ray_do_not_end_training(cluster):

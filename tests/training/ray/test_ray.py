@@ -10,9 +10,12 @@ import pytest
 
 from tests.processes import Family, edit_spec, is_loopback
 from tests.services import eventually, program
+from tests.training.evaluation.markets import day
+from tests.training.searches import searches
 from twotower_core.errors import TwotowerError
 from twotower_core.privacy import private_ray
 from twotower_core.settings import Settings
+from twotower_training.examples.preparation import prepare
 from twotower_training.ray.launch import train_on_ray
 
 pytestmark = pytest.mark.slow
@@ -72,7 +75,6 @@ def test_a_run_on_two_workers_survives_a_kill_stays_on_loopback_and_leaves_nothi
 def test_kill_9_of_the_caller_ends_ray_and_the_next_call_resumes(market, trained_model, tmp_path):
     from tests.training.ray.trap import Trap
     from twotower_training.evaluation.splitting import default_split
-    from twotower_training.examples.preparation import prepare
     from twotower_training.loop import TrainedModel
 
     trap, family = Trap(tmp_path / "trap"), Family()
@@ -116,6 +118,7 @@ train_on_ray(Path("examples"), Path("out"), spec, settings, run_id="1", progress
 )
 def test_a_cluster_that_is_named_wrongly_is_explained(market, tmp_path, address, storage, advice):
     (tmp_path / "file").touch()
+    prepare(searches(), day(3), tmp_path / "examples")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         settings = Settings(
@@ -124,4 +127,4 @@ def test_a_cluster_that_is_named_wrongly_is_explained(market, tmp_path, address,
             storage_uri=storage and str(tmp_path / storage),
         )
         with pytest.raises(TwotowerError, match=advice):
-            train_on_ray(tmp_path, tmp_path / "out", market.spec, settings, run_id="1")
+            train_on_ray(tmp_path / "examples", tmp_path / "out", market.spec, settings, run_id="1")

@@ -85,12 +85,12 @@ class Examples:
         versions = folder / "item_version.npy"
         return cls(
             start=start,
-            settings=Training.model_validate_json((folder / "training.json").read_bytes()),
+            settings=read_settings(folder),
             catalogue=start.inputs.catalogue(Catalogue.of(items, start.signature.timezone)),
             items=Encoded(**read("items")),
             item_version=np.load(versions, mmap_mode="r") if versions.exists() else None,
             timeline=Timeline(**read("timeline")),
-            blocks=_plan_blocks([Part(*row) for row in np.load(folder / "parts.npy").tolist()]),
+            blocks=_plan_blocks(read_parts(folder)),
             storage=parts or Storage(str(folder / PARTS)),
         )
 
@@ -116,6 +116,14 @@ class Examples:
             rows = rows[spatial_order(requests.points[rows])[0]]
             rows = rows[requests.group[rows].argsort(kind="stable")]
         return block.reordered(rows)
+
+
+def read_settings(folder: Path) -> Training:
+    return Training.model_validate_json((folder / "training.json").read_bytes())
+
+
+def read_parts(folder: Path) -> list[Part]:
+    return [Part(*row) for row in np.load(folder / "parts.npy").tolist()]
 
 
 def _plan_blocks(parts: list[Part]) -> list[BlockPlan]:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from twotower_core.errors import InputError, TwotowerError
 from twotower_core.runtime.storage import make_folder
+from twotower_core.spec.learning import Device
 
 DRIVER = "twotower_training.ray.driver"
 
@@ -37,6 +38,7 @@ class TrainingJob(BaseModel, frozen=True):
     parts: str | None = None  # Where the sessions are, if not among the data.
     work: str
     workers: int
+    device: Device = "cpu"
 
     @property
     def storage(self) -> AbstractFileSystem:

@@ -10,6 +10,7 @@ from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.runtime.storage import Storage
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
+from twotower_training.device import local_device, wanted_device
 from twotower_training.ray.embedded import embedded_ray
 from twotower_training.ray.job import DRIVER, JobProgress, TrainingJob
 from twotower_training.ray.patience import patiently
@@ -35,7 +36,7 @@ def train_on_ray(
         from twotower_training.ray.cluster import cluster_job, submitted
 
         job = cluster_job(name, spec, settings)
-        job = job.model_copy(update={"parts": parts and parts.url})
+        job = job.model_copy(update={"parts": parts and parts.url, "device": wanted_device(folder)})
         running = submitted(
             settings.ray_address,
             name,
@@ -44,9 +45,12 @@ def train_on_ray(
             upload=partial(job.upload, folder, job.data),
         )
     else:
-        work = out.absolute().with_name(f"ray-{name}")
+        work, workers = out.absolute().with_name(f"ray-{name}"), spec.training.workers
         job = TrainingJob(
-            data=str(folder.absolute()), work=str(work), workers=spec.training.workers
+            data=str(folder.absolute()),
+            work=str(work),
+            workers=workers,
+            device=local_device(folder, workers),
         )
         job.open()
         running = embedded_ray(job, settings.folder("logs") / f"ray-{spec.name}.log")

@@ -25,7 +25,7 @@ def fit(job: TrainingJob) -> None:
     TorchTrainer(
         partial(work, job),
         torch_config=torch_config,
-        scaling_config=ScalingConfig(num_workers=job.workers, use_gpu=_has_gpus(job.workers)),
+        scaling_config=ScalingConfig(num_workers=job.workers, use_gpu=_uses_gpus(job)),
         run_config=RunConfig(
             name="checkpoints",
             storage_filesystem=for_arrow(job.storage),
@@ -50,5 +50,8 @@ class _ClusterBackend(TorchConfig().backend_cls):  # type: ignore[misc]
         super().on_start(worker_group, backend_config)
 
 
-def _has_gpus(count: int) -> bool:
-    return torch.backends.cuda.is_built() and ray.cluster_resources().get("GPU", 0) >= count
+def _uses_gpus(job: TrainingJob) -> bool:
+    """A job that insists on GPUs waits for them, since a cluster may add nodes on demand."""
+    if job.device != "auto":
+        return job.device == "cuda"
+    return torch.backends.cuda.is_built() and ray.cluster_resources().get("GPU", 0) >= job.workers
