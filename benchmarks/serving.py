@@ -1,16 +1,16 @@
 """The speed of /v1/recommend over HTTP, beside the usual wiring of the same parts.
 
-The markets are simulated, with about 2,000 items in reach: `plain`; `hours`, with opening hours and
-groups too; and `crowd`, where up to 100,000 items stand on one spot and all are in reach.
-For a million items: `--items 1000000 --markets plain`.
+It measures simulated markets, or your own spec. With TWOTOWER_MILVUS_URI set, it uses that server.
 """
 
 import argparse
+import os
 import tempfile
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,125 +19,101 @@ import polars as pl
 import psutil
 import torch
 from threadpoolctl import threadpool_limits
-from twotower_serving.index.milvus.partitions import Partitions
 
 from benchmarks import usual_wiring
-from benchmarks.in_memory import stored
+from benchmarks.in_memory import read_market, stored
+from benchmarks.markets import MARKETS, write_market
 from benchmarks.ranking import BATCH, bare_top_k, cpu_micros
 from benchmarks.traffic import Client, Server, latencies_ms, peak_rate, started
-from twotower.simulator import simulate
-from twotower.simulator.simulation import Simulation
+from twotower_core.data.clock import to_datetime
 from twotower_core.data.market import Market
 from twotower_core.data.request_batch import Requests
 from twotower_core.reach import candidates, reach
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.materialization.materialize import materialize
-from twotower_serving.index.index import Index, build_index
-from twotower_serving.index.milvus import lite
+from twotower_serving.index.building import build_index
+from twotower_serving.index.index import Index
+from twotower_serving.index.lists import MANY_ITEMS
 from twotower_serving.index.milvus.client import Milvus
-from twotower_serving.index.snapshots import take_snapshot
+from twotower_serving.index.snapshots import make_current, take_snapshot
 from twotower_serving.registry.versions import CHAMPION, Registry
 from twotower_serving.retrieval.retriever import Retriever
 from twotower_training.evaluation.splitting import default_split
 from twotower_training.loop import fit
 
-K = 100
-END = datetime(2025, 6, 1, tzinfo=UTC)
-ROUTE = "/v1/recommend"
+K, CLIENTS, ROUNDS, COMPARED_FEEDS = 100, 32, 5, 300
+FEED, SIMILAR = "/v1/recommend", "/v1/similar"
+MOST_ITEMS_UNPARTITIONED = 200_000  # Past this, Milvus Lite takes about a second for such a search.
 
 
-@dataclass(frozen=True)
-class Speed:
-    p50_ms: float
-    cpu_ms: float  # Of the server and of Milvus, for each request.
-    rate: float
+def deploy(market: Market, settings: Settings) -> Index:
+    """What `twotower run` does, less the checks and the report, unless the home has it already."""
+    spec, end = market.spec, to_datetime(market.end)
+    registry = Registry(spec, settings)
+    if not registry.resolve(CHAMPION):
+        folder = settings.folder("model")
+        fit(market, default_split(market)).final.save(folder / "artifacts" / "release")
+        materialize(stored(market, settings), settings, end)
+        make_current(spec, settings, take_snapshot(market, settings, end).name)
+        registry.point(CHAMPION, registry.register("benchmark", folder, folder, {}).number)
+    return build_index(spec, settings, "1", registry.load("1"), market=market)
 
 
-def simulation_of(name: str, items: int, events: int) -> Simulation:
-    full = name == "hours"
-    items = min(items, 100_000) if name == "crowd" else items
-    simulation = simulate(
-        events, items=items, cities=12, end=END, in_reach=2000, hours=full, shelves=full
-    )
-    if name != "crowd":
-        return simulation
-    spot = {"lat": pl.lit(40.75), "lon": pl.lit(-73.95)}
-    tables = {
-        table: getattr(simulation, table).with_columns(**spot) for table in ("events", "items")
-    }
-    return replace(simulation, **tables)
-
-
-def deploy(spec: Spec, settings: Settings, simulation: Simulation) -> Index:
-    """What `twotower run` does, less the checks and the report."""
-    market, registry = Market(spec, simulation.dataset()), Registry(spec, settings)
-    release, folder = fit(market, default_split(market)).final, spec.folder / "model"
-    release.save(folder / "artifacts" / "release")
-    registry.point(CHAMPION, registry.register("benchmark", folder, folder, {}).number)
-    materialize(stored(market, settings), settings, END)
-    return build_index(spec, settings, "1", release, take_snapshot(market, settings, END))
-
-
-def visits_of(simulation: Simulation) -> pl.DataFrame:
+def visits_of(market: Market) -> pl.DataFrame:
     """Each user comes back after the log ends, at the place and weekly hour of their last event."""
-    last = simulation.events.unique("customer_id", keep="last", maintain_order=True)
-    weeks = (END - pl.col("created_at")).dt.total_days() // 7 + 1
-    visits = last.select(
-        "lat",
-        "lon",
-        user_id="customer_id",
-        time=pl.col("created_at") + weeks * timedelta(weeks=1),
-        **({"group": "shelf"} if "shelf" in last else {}),
-    )
+    last = market.dataset.events.unique("user", keep="last", maintain_order=True)
+    weeks = (to_datetime(market.end) - pl.col("time")).dt.total_days() // 7 + 1
+    time = pl.col("time") + weeks * timedelta(weeks=1)
+    visits = last.select("lat", "lon", "group", user_id="user", time=time)
     return visits.sample(fraction=1, shuffle=True, seed=0)
 
 
 def as_requests(visits: pl.DataFrame, index: Index) -> list[Requests]:
-    groups = visits.get_column("group", default=pl.repeat(None, len(visits), eager=True))
     requests = Requests(
         visits["time"].dt.epoch("us").to_numpy(),
         visits["lat"].to_numpy(),
         visits["lon"].to_numpy(),
         np.full(len(visits), np.inf),
-        index.catalogue.shelves.codes(groups),
+        index.catalogue.shelves.codes(visits["group"]),
         {},
     )
     return [requests.take(at) for at in np.arange(len(visits))[:, None]]
 
 
-def speed(server: Server, path: str, bodies: list[bytes], seconds: float) -> Speed:
-    owners = [each for each in psutil.Process().children() if lite.__name__ in each.cmdline()]
-
-    def cpu() -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in [server.process, *owners])
-
-    latencies_ms(server, path, bodies, seconds / 5)
-    before = cpu()
-    latencies = latencies_ms(server, path, bodies, seconds)
-    cpu_ms = 1000 * (cpu() - before) / len(latencies)
-    return Speed(float(np.median(latencies)), cpu_ms, peak_rate(server, path, bodies, seconds / 2))
+def medians_ms(timers: Mapping[str, Callable[[], np.ndarray]]) -> dict[str, float]:
+    """Each one's median latency. They take turns, after a round to warm up."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS + 1)][1:]
+    return {name: float(np.median(np.hstack([each[name] for each in rounds]))) for name in timers}
 
 
-def overlap(server: Server, path: str, exact: Server, bodies: list[bytes]) -> float:
+def overlap(
+    server: Server, path: str, exact: Server, exact_path: str, bodies: list[bytes]
+) -> float:
     def feeds(server: Server, path: str) -> list[set[str]]:
-        client = Client(server)
-        answers = [orjson.loads(client.post(path, body)) for body in bodies]
+        with closing(Client(server)) as client:
+            answers = [orjson.loads(client.post(path, body)) for body in bodies]
         assert not any(answer.get("degraded") for answer in answers)
         return [{item["id"] for item in answer["items"]} for answer in answers]
 
-    pairs = zip(feeds(server, path), feeds(exact, ROUTE), strict=True)
+    pairs = zip(feeds(server, path), feeds(exact, exact_path), strict=True)
     return float(np.mean([len(ours & best) / len(best) for ours, best in pairs if best]))
 
 
-def bare_search_ms(milvus: Milvus, index: Index, requests: list[Requests]) -> float:
-    partitions, times = Partitions.of(index.catalogue.cells), []
-    for request, vector in zip(requests, index.items.vectors, strict=False):
-        names, query = usual_wiring.covering(index, partitions, request), [vector.tolist()]
-        start = time.perf_counter()
-        milvus.client.search(index.name, query, limit=K, partition_names=names)
-        times.append(time.perf_counter() - start)
-    return 1000 * float(np.median(times))
+def bare_search(milvus: Milvus, index: Index, requests: list[Requests]) -> Callable[[], np.ndarray]:
+    """A timer of Milvus's client alone, asking for `K` hits in the lists around each request."""
+    lists, layout = index.lists(), index.layout()
+    narrowed = [usual_wiring.narrowing(index, lists, layout, each) for each in requests]
+    queries = index.items.vectors[: len(requests), None].tolist()
+
+    def latencies() -> np.ndarray:
+        times = [time.perf_counter()]
+        for query, where in zip(queries, narrowed, strict=True):
+            milvus.client.search(index.name, query, limit=K, **where)
+            times.append(time.perf_counter())
+        return 1000 * np.diff(times)
+
+    return latencies
 
 
 def batch_us(
@@ -149,9 +125,10 @@ def batch_us(
     """
     in_reach = max(int(np.mean([len(rows) for rows in near])), K)
     visits = visits.sample(min(20_000, 2 * 10**7 // in_reach), with_replacement=True, seed=0)
-    vectors, near = index.items.vectors, [rows for rows in near if len(rows) >= K]
+    vectors, near = index.items.vectors, [rows for rows in near if len(rows) >= K][:20]
     batches = np.split(
-        np.resize(vectors, (len(visits), vectors.shape[1])), range(BATCH, len(visits), BATCH)
+        np.resize(vectors[:BATCH], (len(visits), vectors.shape[1])),
+        range(BATCH, len(visits), BATCH),
     )
     with Retriever(spec, index.settings, index, "memory") as retriever:
         ours = cpu_micros(lambda: retriever.recommend_batch(visits, K))
@@ -165,71 +142,105 @@ def rows_in_reach(index: Index, request: Requests) -> np.ndarray:
     return rows[reach(index.catalogue, request, rows).mask[0]]
 
 
-def measure(name: str, simulation: Simulation, seconds: float) -> None:
-    def row(what: str, ours: float, baseline: str, theirs: float, ratio: str) -> None:
-        print(f"| {what} | {ours:,.2f} | {baseline} | {theirs:,.2f} | {ratio} |", flush=True)
+def private_mb(process: psutil.Process) -> float:
+    """Resident memory that is not a mapped file, and so is not shared with other workers."""
+    memory = process.memory_info()
+    return float(memory.rss - memory.shared) / 2**20
 
-    def lower(what: str, ours: float, baseline: str, theirs: float) -> None:
-        ratio = f"{theirs / ours:.1f}x less" if ours <= theirs else f"{ours / theirs:.1f}x more"
-        row(what, ours, baseline, theirs, ratio)
 
+def show(what: str, figure: float, against: float | None = None) -> None:
+    ratio = f"{figure / against:.2f}x" if against else ""
+    print(f"| {what} | {figure:,.3f} | {ratio} |", flush=True)
+
+
+def measure(path: Path, home: Path, seconds: float) -> None:
+    os.environ["TWOTOWER_HOME"] = str(home)
+    spec = Spec.load(path)
+    market, settings = read_market(spec), Settings.from_environment(spec)
     with ExitStack() as stack:
-        path = simulation.write(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        spec = Spec.load(path)
-        settings = Settings(home=spec.folder / ".twotower")
         milvus = stack.enter_context(Milvus.connect(settings))
-        index, visits = deploy(spec, settings, simulation), visits_of(simulation)
-        usual_wiring.load_with_places(milvus.client, index)
-        bodies = [orjson.dumps(visit | {"k": K}) for visit in visits.to_dicts()]
-        requests, catalogue = as_requests(visits.head(50), index), index.catalogue
-        near = [rows_in_reach(index, each) for each in requests]
+        index, visits = deploy(market, settings), visits_of(market)
+        catalogue, requests = index.catalogue, as_requests(visits.head(100), index)
+        near = [rows_in_reach(index, each) for each in requests[:50]]
+        in_reach, wirings = np.mean([len(rows) for rows in near]), []
+        if len(catalogue) <= MOST_ITEMS_UNPARTITIONED:
+            usual_wiring.load_unpartitioned(milvus.client, index)
+            wirings.append("unpartitioned")
+        if in_reach <= MANY_ITEMS:
+            wirings.append("partitioned")
+        if not seconds:
+            return
 
+        feeds = [orjson.dumps(visit | {"k": K}) for visit in visits.to_dicts()]
+        ids = catalogue.ids.sample(COMPARED_FEEDS, with_replacement=True, seed=1)
+        likes = [orjson.dumps({"item_id": item, "k": K}) for item in ids]
         serve = "twotower", "serve", path, "--search"
-        usual = stack.enter_context(started("benchmarks.usual_wiring", path))
         through, memory = (
             stack.enter_context(started(*serve, search, "--port"))
             for search in ("milvus", "memory")
         )
-        ours, exact = (speed(server, ROUTE, bodies, seconds) for server in (through, memory))
-        filtered, parted = (
-            speed(usual, how, bodies, seconds) for how in ("/filter", "/partitions")
-        )
-        paced = latencies_ms(memory, ROUTE, bodies, 2 * seconds, exact.rate / 2)
+        usual = stack.enter_context(started("benchmarks.usual_wiring", path))
+        calls = {"milvus": (through, FEED, feeds), "memory": (memory, FEED, feeds)}
+        calls |= {name: (usual, f"/{name}", feeds) for name in wirings}
+        calls |= {"similar": (through, SIMILAR, likes), "exact similar": (memory, SIMILAR, likes)}
+        timers = {
+            name: partial(latencies_ms, *call, seconds / ROUNDS) for name, call in calls.items()
+        }
+        if "partitioned" in wirings:
+            timers["bare"] = bare_search(milvus, index, requests)
+        p50, lists = medians_ms(timers), index.lists()
 
-        in_reach = np.mean([len(rows) for rows in near])
-        print(f"\n`{name}`: {len(catalogue):,} items, {in_reach:,.0f} in reach, k={K}\n")
-        print("| Figure | Ours | Baseline | Its figure | Ratio |\n| --- | --- | --- | --- | --- |")
-        what, partitioned = "p50 through Milvus, ms", "usual wiring with partitions"
-        lower(what, ours.p50_ms, "usual wiring with a filter", filtered.p50_ms)
-        lower(what, ours.p50_ms, partitioned, parted.p50_ms)
-        lower(what, ours.p50_ms, "bare partitioned search", bare_search_ms(milvus, index, requests))
-        lower("p50 from memory, ms", exact.p50_ms, partitioned, parted.p50_ms)
-        lower("CPU ms a request through Milvus", ours.cpu_ms, partitioned, parted.cpu_ms)
-        lower("CPU ms a request from memory", exact.cpu_ms, partitioned, parted.cpu_ms)
-        more = f"{exact.rate / parted.rate:.1f}x more"
-        row("requests a second from memory", exact.rate, partitioned, parted.rate, more)
-        p50, p99 = np.percentile(paced, [50, 99])
-        lower("p99 from memory at half that rate, ms", p99, "p50 at that rate", p50)
-        shares = [
-            overlap(server, route, memory, bodies[:30])
-            for server, route in [(through, ROUTE), (usual, "/partitions")]
-        ]
-        row("share of the exact feed through Milvus", shares[0], partitioned, shares[1], "")
+        print(f"\n{path}: {len(catalogue):,} items, {in_reach:,.0f} in reach, k={K}, ", end="")
+        print(f"{len(lists)} lists, effort {lists.effort}\n")
+        print("| Figure | Value | Against ours |\n| --- | --- | --- |")
+        show("p50 through Milvus, ms", p50["milvus"])
+        show("from memory", p50["memory"], p50["milvus"])
+        for name in wirings:
+            show(f"usual wiring, {name}", p50[name], p50["milvus"])
+        if "bare" in p50:
+            show("a bare partitioned search", p50["bare"], p50["milvus"])
+        compared = feeds[:COMPARED_FEEDS]
+        only_new = [orjson.dumps(orjson.loads(body) | {"only_new": True}) for body in compared]
+        show("Share of the exact feed", overlap(through, FEED, memory, FEED, compared))
+        show("with only_new", overlap(through, FEED, memory, FEED, only_new))
+        for name in wirings[-1:]:
+            show("the usual wiring's", overlap(usual, f"/{name}", memory, FEED, compared[:50]))
+        show("p50 of similar items, ms", p50["similar"])
+        show("exactly", p50["exact similar"], p50["similar"])
+        show("Share of the exact ones", overlap(through, SIMILAR, memory, SIMILAR, likes))
+
+        names = ["milvus", "memory", *wirings[-1:]]
+        rates = {name: peak_rate(*calls[name], seconds, CLIENTS) for name in names}
+        for name, rate in rates.items():
+            show(f"Requests a second from {CLIENTS} clients: {name}", rate, rates["milvus"])
+        paced = latencies_ms(memory, FEED, feeds, seconds, rates["memory"] / 2)
+        show("p99 from memory at half its rate, ms", np.percentile(paced, 99))
+        show("Private MB of a worker through Milvus", private_mb(through.process))
         whole, own, floor = batch_us(spec, index, visits, near)
-        what = "batch from the store to ids, CPU µs a request"
-        lower(what, whole, "numpy's top k over the request's candidates", own)
-        lower(what, whole, "numpy's top k over one shared matrix", floor)
+        show("Batch from the store to ids, CPU µs a request", whole)
+        show("numpy's top k over the request's candidates", own, whole)
+        show("numpy's top k over one shared matrix", floor, whole)
+
+
+def main(args: argparse.Namespace, folder: Path) -> None:
+    if args.spec:
+        measure(args.spec, folder / args.spec.parent.name, args.seconds)
+    for name in [] if args.spec else args.markets:
+        own = folder / f"{name}-{args.items}-{args.events}"
+        measure(write_market(name, own, args.items, args.events), own / "home", args.seconds)
 
 
 if __name__ == "__main__":
-    markets = ["plain", "hours", "crowd"]
     parser = argparse.ArgumentParser(description=__doc__)
+    about = "; ".join(f"{name}: {what}" for name, what in MARKETS.items())
+    parser.add_argument("--markets", nargs="+", choices=MARKETS, default=[*MARKETS], help=about)
     parser.add_argument("--items", type=int, default=100_000)
-    parser.add_argument("--events", type=int, default=20_000)
-    parser.add_argument("--markets", nargs="+", choices=markets, default=markets)
-    parser.add_argument("--seconds", type=float, default=2.5, help="for each measurement")
-    args = parser.parse_args()
+    parser.add_argument("--events", type=int, default=200_000)
+    parser.add_argument("--spec", type=Path, help="measure this in place of the markets")
+    parser.add_argument("--seconds", type=float, default=4, help="for each figure; 0 only builds")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep and reuse the homes")
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
     threadpool_limits(1)
-    for market in args.markets:
-        measure(market, simulation_of(market, args.items, args.events), args.seconds)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(arguments, arguments.keep or Path(scratch))

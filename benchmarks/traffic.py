@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -85,12 +86,12 @@ def latencies_ms(
     server: Server, path: str, bodies: Sequence[bytes], seconds: float, rate: float | None = None
 ) -> np.ndarray:
     """One call after another, or at an even `rate`: a late call's wait then counts as well."""
-    latencies = []
+    latencies, first = [], random.randrange(len(bodies))
     with closing(Client(server)) as client:
         begun = time.perf_counter()
-        for count, body in enumerate(itertools.cycle(bodies)):
+        for count, body in enumerate(itertools.cycle([*bodies[first:], *bodies[:first]])):
             start = time.perf_counter()
-            if start > begun + seconds and count >= 5:
+            if start > begun + seconds and count >= 2:
                 break
             if rate and (wait := begun + count / rate - start) > 0:
                 time.sleep(wait)
@@ -102,9 +103,12 @@ def latencies_ms(
     return 1000 * np.array(latencies)
 
 
-def peak_rate(server: Server, path: str, bodies: Sequence[bytes], seconds: float) -> float:
-    """Requests a second with four callers at once."""
+def peak_rate(
+    server: Server, path: str, bodies: Sequence[bytes], seconds: float, clients: int
+) -> float:
+    """Requests a second with several callers at once."""
     begun = time.perf_counter()
-    with ThreadPoolExecutor(4) as callers:
-        runs = callers.map(lambda n: latencies_ms(server, path, bodies[n::4], seconds), range(4))
+    with ThreadPoolExecutor(clients) as callers:
+        shares = (bodies[n::clients] for n in range(clients))
+        runs = callers.map(lambda own: latencies_ms(server, path, own, seconds), shares)
         return sum(map(len, runs)) / (time.perf_counter() - begun)

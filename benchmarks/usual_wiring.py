@@ -7,7 +7,7 @@ work than ours does, for a feed that may be short or inexact.
 
 import sys
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
@@ -16,7 +16,6 @@ import uvicorn
 from fastapi import FastAPI
 from pydantic import BaseModel
 from pymilvus import DataType, MilvusClient
-from twotower_serving.index.milvus.partitions import Partitions
 
 from twotower_core.data.clock import to_micros
 from twotower_core.data.feature_kinds import KINDS
@@ -28,33 +27,45 @@ from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_features.views import repo_folder
 from twotower_serving.index.index import Index, open_index
+from twotower_serving.index.lists import Lists
 from twotower_serving.index.milvus.client import Milvus
+from twotower_serving.index.milvus.layout import Layout
 from twotower_serving.registry.versions import Registry
 
-WITH_PLACES = "with_places"
 KM_PER_DEGREE = 111.2
 
 
 class FeedQuery(BaseModel):
     user_id: str
     time: datetime
-    lat: float
-    lon: float
+    lat: float | None
+    lon: float | None
     k: int
 
 
 class Item(BaseModel):
     id: str
     score: float
-    distance_km: float
+    distance_km: float | None
 
 
 class BaseResponse(BaseModel):
     items: list[Item]
 
 
-def load_with_places(client: MilvusClient, index: Index) -> None:
-    """The collection for a filtered search: no partitions, and each item's place as scalars."""
+def unpartitioned(index: Index) -> str:
+    return f"{index.name}_unpartitioned"
+
+
+def load_unpartitioned(client: MilvusClient, index: Index) -> None:
+    """The tutorials' collection: an exact index with no partitions, and places as scalars."""
+    name = unpartitioned(index)
+    if not client.has_collection(name):
+        _fill(client, name, index)
+    client.load_collection(name)
+
+
+def _fill(client: MilvusClient, name: str, index: Index) -> None:
     schema = client.create_schema()
     schema.add_field("row", DataType.INT64, is_primary=True)
     schema.add_field("vector", DataType.FLOAT_VECTOR, dim=index.items.vectors.shape[1])
@@ -62,17 +73,20 @@ def load_with_places(client: MilvusClient, index: Index) -> None:
     schema.add_field("lon", DataType.DOUBLE)
     exact = client.prepare_index_params()
     exact.add_index("vector", index_type="FLAT", metric_type="IP")
-    client.create_collection(WITH_PLACES, schema=schema, index_params=exact)
-    table = index.catalogue.items.select("lat", "lon", vector=index.items.vectors)
+    client.create_collection(name, schema=schema, index_params=exact)
+    table = index.catalogue.items.select(
+        pl.col("lat", "lon").fill_null(0), vector=index.items.vectors
+    )
     for rows in table.with_row_index("row").iter_slices(5000):
-        client.insert(WITH_PLACES, rows.to_dicts())
-    client.flush(WITH_PLACES)
-    client.load_collection(WITH_PLACES)
+        client.insert(name, rows.to_dicts())
+    client.flush(name)
 
 
-def covering(index: Index, partitions: Partitions, request: Requests) -> list[str]:
+def narrowing(index: Index, lists: Lists, layout: Layout, request: Requests) -> dict[str, Any]:
+    """The arguments that keep a search of our collection to the lists around a request."""
     cells = index.catalogue.cells
-    return partitions.holding(cells.offsets[cells.covering(request.points, request.max_km)])[0]
+    numbers = lists.holding(cells.offsets[cells.covering(request.points, request.max_km)])
+    return {"partition_names": layout.partitions(numbers), "filter": layout.filter(numbers)}
 
 
 def create_app(spec: Spec, index: Index, client: MilvusClient) -> FastAPI:
@@ -82,11 +96,13 @@ def create_app(spec: Spec, index: Index, client: MilvusClient) -> FastAPI:
     store = FeatureStore(repo_path=str(repo_folder(spec, index.settings)))
     features = [f"user_history:{name}" for name in ("item_ids", "times", "kinds", "lats", "lons")]
     features += [f"user_profile:{name.removeprefix('user.')}" for name in spec.user_features]
-    partitions, ids = Partitions.of(catalogue.cells), catalogue.ids.to_list()
+    lists, layout, ids = index.lists(), index.layout(), catalogue.ids.to_list()
     degrees = float(np.max(catalogue.radius_km)) / KM_PER_DEGREE
 
-    @app.post("/{narrowing}")
-    def recommend(narrowing: Literal["filter", "partitions"], asked: FeedQuery) -> BaseResponse:
+    @app.post("/{wiring}")
+    def recommend(
+        wiring: Literal["unpartitioned", "partitioned"], asked: FeedQuery
+    ) -> BaseResponse:
         found = store.get_online_features(features, [{"user_id": asked.user_id}]).to_dict()
         user = {name: values[0] for name, values in found.items()}
         history = History(
@@ -94,26 +110,27 @@ def create_app(spec: Spec, index: Index, client: MilvusClient) -> FastAPI:
             np.array([catalogue.row_of[item] for item in user["item_ids"]]),
             np.array(user["times"]),
             np.array([spec.events.weights[kind] for kind in user["kinds"]], np.float32),
-            np.array(user["lats"]),
-            np.array(user["lons"]),
+            np.array(user["lats"], float),
+            np.array(user["lons"], float),
         )
         profile = {
             name: pl.Series([user[name.removeprefix("user.")]], dtype=KINDS[kind].dtype)
             for name, kind in spec.user_features.items()
         }
-        columns = to_micros(asked.time), asked.lat, asked.lon, np.inf, -1
+        place = np.array([asked.lat, asked.lon], float)
+        columns = to_micros(asked.time), *place, np.inf, -1
         request = Requests(*(np.array([value]) for value in columns), profile)
         query = index.release.embed_queries(catalogue, index.items, request, history)
 
-        if narrowing == "partitions":
-            where = {"partition_names": covering(index, partitions, request)}
-        else:
+        collection, where = unpartitioned(index), {}
+        if wiring == "partitioned":
+            collection, where = index.name, narrowing(index, lists, layout, request)
+        elif np.isfinite(degrees):
             across = degrees / np.cos(np.radians(asked.lat))
             where = {
                 "filter": f"lat > {asked.lat - degrees} and lat < {asked.lat + degrees} "
                 f"and lon > {asked.lon - across} and lon < {asked.lon + across}"
             }
-        collection = index.name if narrowing == "partitions" else WITH_PLACES
         (hits,) = client.search(collection, query.vectors.tolist(), limit=asked.k, **where)
 
         order = np.argsort(hits.ids)
@@ -122,9 +139,13 @@ def create_app(spec: Spec, index: Index, client: MilvusClient) -> FastAPI:
         scores = score(query, inner, km, rows)[0]
         return BaseResponse(
             items=[
-                Item(id=ids[rows[at]], score=scores[at], distance_km=km[0, at])
+                Item(
+                    id=ids[rows[at]],
+                    score=scores[at],
+                    distance_km=None if km is None else km[0, at],
+                )
                 for at in np.argsort(-scores)
-                if km[0, at] < catalogue.radius_km[rows[at]]
+                if km is None or km[0, at] < catalogue.radius_km[rows[at]]
             ]
         )
 

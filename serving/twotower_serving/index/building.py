@@ -32,17 +32,15 @@ def build_index(
         with index.hold(), Milvus.connect(settings) as milvus:
             index.storage.remove([RETIRED])
             (index.storage / VECTORS).put_folder(index.folder / VECTORS)
-            known = layout = index.layout()
-            if known is None:
-                milvus.drop(index.name)  # An interrupted build may have left one, of other lists.
+            if (known := index.layout()) is None:
                 _store_lists(index, market)
-            if layout is None or not milvus.has(index.name):
-                layout = milvus.layout_for(lists := index.lists())
-                if known and known != layout:  # It has moved between Milvus Lite and a server.
-                    index.storage.write(COMPLETE, layout.model_dump_json().encode())
+            layout = milvus.layout_for(lists := index.lists())
+            if known != layout or not milvus.has(index.name):
+                # Any that is there is from an interrupted build, or from before a move of Milvus.
+                milvus.drop(index.name)
                 milvus.create(index.name, index.items.vectors, lists, layout, progress)
             milvus.load(index.name)
-            if known is None:
+            if known != layout:
                 index.storage.write(COMPLETE, layout.model_dump_json().encode())
     return index
 
