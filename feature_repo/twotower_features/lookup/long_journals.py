@@ -15,6 +15,7 @@ import numpy as np
 from twotower_core.arrays import Ints
 from twotower_core.data.catalogue import Catalogue
 from twotower_core.data.clock import DAY, SECOND
+from twotower_core.data.history import History
 from twotower_core.ragged import ranges
 from twotower_core.spec.signature import Signature
 from twotower_features.journal.entries import Entry, parse_entries
@@ -38,10 +39,11 @@ def page_size(signature: Signature) -> int:
     return signature.model.history * 5 // 4 + 16
 
 
-def covers(page: list[Entry], times: Ints, limit: int) -> bool:
-    """Whether the history that was made from a page is one that no older entry can change."""
-    oldest = page[0].time
-    return len(times) == limit and oldest >= _FIRST_FULL_TIME and times[-1] >= oldest + SECOND
+def covers(page: list[Entry], history: History, request: int, signature: Signature) -> bool:
+    """Whether a request's history, made from a page, is one that no older entry can change."""
+    oldest, (start, stop) = page[0].time, history.offsets[request : request + 2]
+    is_full = stop - start == signature.model.history
+    return bool(is_full and _FIRST_FULL_TIME <= oldest <= history.time[stop - 1] - SECOND)
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,8 @@ class UserStore:
         if not len(user_ids):
             return UserFeatures.cold(0)
         lists = (*_LISTS, "seen_item_ids") if seen else _LISTS
-        found, precision = self._values(user_ids, signature, lists, page_size(signature))
+        size = page_size(signature)
+        found, precision = self._values(user_ids, signature, lists, size)
         pages = [parse_entries(row[0])[::-1] for row in found]
         tried = [event.entry(event.kind or signature.events.default_kind) for event in trial]
         entries = [
@@ -161,17 +162,10 @@ class UserStore:
             for user, page in zip(user_ids, pages, strict=True)
         ]
         asked = _Lookup(time, catalogue, signature, seen, entries)
-        full = [n for n, page in enumerate(pages) if len(page) == page_size(signature)]
+        full = [n for n, page in enumerate(pages) if len(page) == size]
         if not (full and seen):
             users = asked.features(found, precision, {})
-            times, offsets, limit = (
-                users.history.time,
-                users.history.offsets,
-                signature.model.history,
-            )
-            full = [
-                n for n in full if not covers(pages[n], times[offsets[n] : offsets[n + 1]], limit)
-            ]
+            full = [n for n in full if not covers(pages[n], users.history, n, signature)]
             if not full:
                 return users
         whole = {n: self._long_journals.read(pages[n], catalogue, signature) for n in full}
