@@ -40,10 +40,9 @@ def recommend_to_file(
         frame = _read_requests(requests, live.signature)
         parts = live.recommend_in_parts(frame, k, only_new)
         first = next(parts)
+        folder, is_csv = Storage(str(out.parent)), out.suffix == ".csv"
         with (
-            _csv_writer(out)
-            if out.suffix == ".csv"
-            else parquet_writer(Storage(str(out.parent)), out.name, first.schema) as write
+            _csv_writer(out) if is_csv else parquet_writer(folder, out.name, first.schema) as write
         ):
             for feeds in chain([first], parts):
                 write(feeds)

@@ -301,8 +301,8 @@ class Run:
         self.storage.write(RECORD, self.record.model_dump_json().encode())
 
     def remove_work(self) -> None:
-        (self.storage / WORK).clear()
         remove(self.work)
+        (self.storage / WORK).clear()
 
 
 def _folder_name(pipeline: str, run_id: str) -> str:

@@ -1,9 +1,12 @@
 """Train a challenger."""
 
+from pathlib import Path
+
 from twotower.pipeline.comparison_split import Contest, plan_contest, rival, working_champion
 from twotower.pipeline.runs import Run
 from twotower.pipeline.step_results import Trained
 from twotower_core.data.clock import to_datetime, to_micros
+from twotower_core.release import Release
 from twotower_core.runtime.files import remove
 from twotower_core.runtime.garbage import release_memory
 from twotower_serving.registry.versions import CHAMPION
@@ -33,27 +36,7 @@ def train(run: Run) -> Trained:
             prepare(market, split, examples, warm_start=warm_start)
             loop.train(examples, out, progress=run.progress)
         else:
-            from twotower_training.ray.launch import train_on_ray
-
-            settings = run.settings
-            is_shared = settings.ray_address and settings.storage_uri
-            parts = (
-                run.store.scratch(run.key, run.record.started.timestamp()) if is_shared else None
-            )
-            prepare(market, split, examples, parts=parts, warm_start=warm_start)
-            market.unload()
-            release_memory()
-            train_on_ray(
-                examples,
-                out,
-                run.spec,
-                settings,
-                run_id=run.key,
-                parts=parts,
-                progress=run.progress,
-            )
-            if parts:
-                parts.clear()
+            _train_on_ray(run, split, examples, out, warm_start)
     remove(examples)
 
     where = "in this process" if run.record.local else "on Ray Train"
@@ -67,6 +50,24 @@ def train(run: Run) -> Trained:
         split=to_datetime(split),
         training=run.model.record,
     )
+
+
+def _train_on_ray(
+    run: Run, split: int, examples: Path, out: Path, warm_start: Release | None
+) -> None:
+    from twotower_training.ray.launch import train_on_ray
+
+    settings = run.settings
+    is_shared = settings.ray_address and settings.storage_uri
+    parts = run.store.scratch(run.key, run.record.started.timestamp()) if is_shared else None
+    prepare(run.market, split, examples, parts=parts, warm_start=warm_start)
+    run.market.unload()
+    release_memory()
+    train_on_ray(
+        examples, out, run.spec, settings, run_id=run.key, parts=parts, progress=run.progress
+    )
+    if parts:
+        parts.clear()
 
 
 def _is_superseded(run: Run, champion: str | None) -> bool:
