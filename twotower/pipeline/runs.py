@@ -146,7 +146,7 @@ class Run:
     @property
     def folder(self) -> Path:
         """That folder if it is on this machine, and otherwise one in the home."""
-        return self.storage.path or self.settings.home / "runs" / self.spec.slug / self.record.id
+        return self.storage.path or self.settings.folder("runs", self.spec.slug) / self.record.id
 
     @property
     def work(self) -> Path:

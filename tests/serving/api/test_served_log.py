@@ -12,12 +12,10 @@ from twotower_features.journal.journal import Journal
 from twotower_serving.api.served_log import ServedLog, erase_user, folder, prune
 
 
-def serve(spec, settings, *users, meanwhile=lambda: None):
-    log = ServedLog(spec, settings, "champion")
+def serve(log, *users):
     with log.writing():
         for user in users:
             log.add("recommend", RecommendRequest(user_id=user), orjson.dumps({"items": []}), "UTC")
-        meanwhile()
 
 
 def logged(spec, settings):
@@ -30,7 +28,7 @@ def test_an_erased_user_is_not_logged_while_redis_is_down(simulation, tmp_path):
     spec, settings = simulation.spec, Settings(home=tmp_path)
     Journal(spec, settings).erase("ann")
     down = settings.model_copy(update={"redis_url": f"redis://127.0.0.1:{free_port()}"})
-    serve(spec, down, "ann", "bob")
+    serve(ServedLog(spec, down, "champion"), "ann", "bob")
     assert logged(spec, settings) == ["bob"]
 
 
@@ -39,16 +37,13 @@ def test_an_erasure_in_one_home_reaches_what_others_log(simulation, tmp_path, bu
     spec, port = simulation.spec, free_port()
     shared = {"redis_url": f"redis://127.0.0.1:{port}", "storage_uri": bucket.url}
     replica, worker = (Settings(home=tmp_path / name, **shared) for name in "ab")
-    with redis_server(tmp_path, port) as redis:
-
-        def erase_and_lose_redis():
-            Journal(spec, worker).erase("ann")
-            erase_user(spec, worker, "ann")
-            redis.kill()
-
-        serve(spec, replica, "ann", "bob")
+    log = ServedLog(spec, replica, "champion")
+    with redis_server(tmp_path, port):
+        serve(log, "ann", "bob")
         assert logged(spec, worker) == ["ann", "bob"]
-        serve(spec, replica, "ann", "cat", meanwhile=erase_and_lose_redis)
+        Journal(spec, worker).erase("ann")
+        erase_user(spec, worker, "ann")
+    serve(log, "ann", "cat")  # With Redis down.
     assert logged(spec, worker) == ["bob", "cat"]
 
 
