@@ -24,29 +24,35 @@ x-ray: &ray
   RAY_AUTH_TOKEN: ${RAY_TOKEN:?}
 
 x-settings: &settings
+  <<: [*private, *s3]
   MLFLOW_TRACKING_URI: http://mlflow:5000
   TWOTOWER_FEAST_REGISTRY: postgresql+psycopg://postgres:${POSTGRES_PASSWORD:?}@postgres:5432/feast
-  TWOTOWER_HOME: /state
+  TWOTOWER_HOME: /home/twotower/cache
   TWOTOWER_MILVUS_TOKEN: root:${MILVUS_PASSWORD:?}
   TWOTOWER_MILVUS_URI: http://milvus:19530
   TWOTOWER_REDIS_URL: redis://:${REDIS_PASSWORD:?}@redis:6379/0
+  TWOTOWER_STORAGE_URI: s3://twotower/training
 
 x-checks: &checks
   interval: 15s
   timeout: 30s
   start_period: 2m
 
+x-service: &service
+  restart: unless-stopped
+  logging: {driver: local}  # Unlike the default one, it rotates.
+
 x-twotower: &twotower
-  build: {context: ., target: twotower}
+  <<: *service
+  build: {context: ., target: twotower, args: {TORCH_BUILD: "${TORCH_BUILD:-cpu}"}}
   user: "1000"
   init: true
-  restart: unless-stopped
 
 x-airflow: &airflow
   <<: *twotower
   env_file: [{path: sources.env, required: false}]
   environment:
-    <<: [*private, *s3, *ray, *settings]
+    <<: [*ray, *settings]
     AIRFLOW_HOME: /state/airflow
     AIRFLOW__API__BASE_URL: http://127.0.0.1:8080
     AIRFLOW__API__ENABLE_SWAGGER_UI: "false"
@@ -58,20 +64,33 @@ x-airflow: &airflow
     AIRFLOW__CORE__PARALLELISM: "4"
     AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: postgresql+psycopg://postgres:${POSTGRES_PASSWORD:?}@postgres:5432/airflow
     RAY_ADDRESS: http://ray-head:8265
+    TWOTOWER_AIRFLOW_KEEP_DAYS: "30"
+    TWOTOWER_HOME: /state
     TWOTOWER_MLFLOW_UI: http://127.0.0.1:5000
     TWOTOWER_SPECS: /project/${SPEC:?}
-    TWOTOWER_STORAGE_URI: s3://twotower/training
-  volumes: &files
+  volumes:
     - state:/state
-    - ${PROJECT:?}:/project:ro
+    - &project ${PROJECT:?}:/project:ro
   depends_on:
     airflow-database: {condition: service_completed_successfully}
 
+# A replica's home is in its container, and is only a cache.
+x-replica: &replica
+  <<: *twotower
+  environment:
+    <<: *settings
+    TWOTOWER_API_KEY: ${API_KEY:?}
+  volumes: [*project]
+  depends_on:
+    milvus: {condition: service_healthy}
+    mlflow: {condition: service_healthy}
+    redis: {condition: service_healthy}
+
 services:
   postgres:
+    <<: *service
     image: postgres:15.14-bookworm
     user: postgres
-    restart: unless-stopped
     command: [postgres, -p, "5432", -h, 0.0.0.0]
     environment:
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?}
@@ -83,9 +102,9 @@ services:
       test: [CMD, pg_isready, -h, 127.0.0.1, -p, "5432"]
 
   redis:
+    <<: *service
     image: redis:7.4.6-bookworm
     user: redis
-    restart: unless-stopped
     # Live events are acknowledged only once they are on disk.
     command: [redis-server, --bind, 0.0.0.0, --port, "6379", --requirepass, "${REDIS_PASSWORD:?}",
               --appendonly, "yes", --appendfsync, always]
@@ -112,18 +131,21 @@ services:
       test: [CMD, rclone, mkdir, ":s3:twotower", --retries, "1", --low-level-retries, "1"]
 
   milvus:
+    <<: *service
     build: {context: ., target: milvus}
     user: milvus
-    restart: unless-stopped
     command: [milvus, run, standalone]
     environment:
       COMMON_SECURITY_AUTHORIZATIONENABLED: "true"
       COMMON_SECURITY_DEFAULTROOTPASSWORD: ${MILVUS_PASSWORD:?}
       COMMON_STORAGETYPE: local
       DEPLOY_MODE: STANDALONE
+      ETCD_CONFIG_PATH: /milvus/configs/etcd.yaml
       ETCD_DATA_DIR: /var/lib/milvus/etcd
       ETCD_USE_EMBED: "true"
-    volumes: [milvus:/var/lib/milvus]
+    volumes:
+      - milvus:/var/lib/milvus
+      - ./deploy/etcd.yaml:/milvus/configs/etcd.yaml:ro
     healthcheck:
       <<: *checks
       test: [CMD, curl, --fail, "http://127.0.0.1:9091/healthz"]
@@ -200,18 +222,45 @@ services:
       <<: *checks
       test: [CMD, airflow, jobs, check, --job-type, DagProcessorJob]
 
+  replica-1:
+    <<: *replica
+    command: [twotower, serve, "/project/${SPEC:?}", --host, 0.0.0.0, --port, "8011"]
+    ports: ["127.0.0.1:8011:8011"]
+    healthcheck:
+      <<: *checks
+      test: [CMD, python, -c, *get, "http://127.0.0.1:8011/healthz"]
+
+  replica-2:
+    <<: *replica
+    command: [twotower, serve, "/project/${SPEC:?}", --host, 0.0.0.0, --port, "8012"]
+    ports: ["127.0.0.1:8012:8012"]
+    healthcheck:
+      <<: *checks
+      test: [CMD, python, -c, *get, "http://127.0.0.1:8012/healthz"]
+
+  # It asks for no key, so it listens on a Unix socket that only the proxy can reach.
+  feature-server:
+    <<: *twotower
+    command: [sh, -ec, 'repo=$$(twotower feast-repo "$$0"); exec feast -c "$$repo" serve "$$@"',
+              "/project/${SPEC:?}", --host, "unix:/sockets/feast", --port, "6566",
+              --max-requests, "0", --no-access-log]
+    environment: *settings
+    volumes: [*project, sockets:/sockets]
+    depends_on:
+      postgres: {condition: service_healthy}
+      redis: {condition: service_healthy}
+      s3: {condition: service_healthy}
+    healthcheck:
+      <<: *checks
+      test: [CMD, python, -c, *get, "http://api:6566/health"]
+
   api:
     <<: *twotower
-    command: [twotower, serve, "/project/${SPEC:?}", --host, 0.0.0.0, --port, "8000"]
+    command: [haproxy, -db, -f, /deploy/haproxy.cfg]
     environment:
-      <<: *settings
-      TWOTOWER_API_KEY: ${API_KEY:?}
-    volumes: *files
-    ports: ["127.0.0.1:8000:8000"]
-    depends_on:
-      milvus: {condition: service_healthy}
-      mlflow: {condition: service_healthy}
-      redis: {condition: service_healthy}
+      API_KEY: ${API_KEY:?}
+    volumes: [./deploy/haproxy.cfg:/deploy/haproxy.cfg:ro, sockets:/sockets]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:6566:6566"]
     healthcheck:
       <<: *checks
       test: [CMD, python, -c, *get, "http://127.0.0.1:8000/healthz"]
@@ -221,4 +270,5 @@ volumes:
   milvus:
   postgres:
   redis:
+  sockets:
   state:

@@ -45,6 +45,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Workers take whole files in this order, so that none is left alone with a long one at the end.
 LONGEST_FIRST = [
+    "test_fleet.py",
     "test_two_hosts.py",
     "test_up.py",
     "test_real_services.py",

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import psutil
 import pytest
 
-from tests.services import PATH, eventually, free_port, program, wait_for_port
+from tests.services import PATH, ROOT, eventually, free_port, program, wait_for_port
 from twotower_core.privacy import LOOPBACK
 from twotower_core.runtime.child_process import child_process
 
@@ -52,7 +52,8 @@ def milvus_server(folder, port=None):
         server = [*alone, "sh", "-ec", IN_NAMESPACE, "sh", socket, folder]
         listen = f"TCP-LISTEN:{port},bind={LOOPBACK},fork,reuseaddr,nodelay,backlog=128"
         relay = [program("socat"), listen, f"UNIX-CONNECT:{socket}"]
-        environment = {"PATH": PATH, "PYTHONUNBUFFERED": "1"}
+        etcd = str(ROOT / "deploy/etcd.yaml")
+        environment = {"PATH": PATH, "PYTHONUNBUFFERED": "1", "ETCD_CONFIG_PATH": etcd}
 
         with child_process(server, environment, log) as keeper:
 

@@ -25,9 +25,15 @@ def test_compose_accepts_the_file_and_it_is_safe(tmp_path):
     result = config(tmp_path / "env")
     assert (result.returncode, result.stderr) == (0, "")
     services = json.loads(result.stdout)["services"]
-    assert services["api"]["volumes"][1]["source"] == str(spec.parent)
+    for replica in ("replica-1", "replica-2"):
+        (mount,) = services[replica]["volumes"]
+        assert (mount["source"], mount["read_only"]) == (str(spec.parent), True)
+        assert services[replica]["build"]["args"] == {"TORCH_BUILD": "cpu"}
     for name, service in services.items():
         assert service["user"] not in ("root", "0")
+        assert service["logging"]["driver"] == "local"
+        volumes = {mount["source"] for mount in service.get("volumes", [])}
+        assert ("state" in volumes) == ("AIRFLOW_HOME" in service["environment"])
         assert "healthcheck" in service or name == "airflow-database"
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
 

@@ -46,9 +46,12 @@ def test_a_retrain_is_cancelled_killed_and_rejoined_and_then_serves(
         bucket = stack.folder / "buckets/twotower"
         bucket.mkdir()
         shutil.move(tmp_path / "events.parquet", bucket)
-        stack.start("postgres", "redis", "s3", "milvus", "ray-head")
+        stack.start_milvus()
+        stack.start("postgres", "redis", "s3", "ray-head")
         stack.start("ray-worker", "mlflow", "airflow-database")
-        stack.start("airflow", "api", "dag-processor", "scheduler")
+        stack.start("airflow", "replica-1", "api", "dag-processor", "scheduler")
+        api = stack.local("http://api:8000")
+        assert "Run `twotower run` first" in requests.get(f"{api}/readyz").json()["detail"]
         settings = stack.settings("scheduler")
         airflow = settings["AIRFLOW__API__BASE_URL"]
         passwords = stack.folder / "state/airflow/simple_auth_manager_passwords.json.generated"
@@ -85,7 +88,6 @@ def test_a_retrain_is_cancelled_killed_and_rejoined_and_then_serves(
         assert jobs() == ["STOPPED", "SUCCEEDED"]
         assert sorted(trap.starts()) == ["0/2 fresh", "0/2 resumed", "1/2 fresh", "1/2 resumed"]
 
-        api = stack.local("http://api:8000")
         eventually(lambda: requests.get(f"{api}/readyz").ok, 120)
         request = sample_request(simulation.spec, simulation.dataset())
         key = {"X-API-Key": stack.variables["API_KEY"]}
