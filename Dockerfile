@@ -8,7 +8,7 @@ USER milvus
 
 FROM rclone/rclone:1.73.3 AS rclone
 
-FROM python:3.11.13-slim-bookworm AS twotower
+FROM python:3.14-slim-bookworm AS twotower
 COPY --from=rclone /usr/local/bin/rclone /usr/local/bin/rclone
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends haproxy \

@@ -1,7 +1,5 @@
-# The first Python on the path that is 3.11 or later.
-RECENT := import sys; sys.exit(sys.version_info < (3, 11))
-PYTHON ?= $(shell for each in python3 python3.11 python3.12 python3.13 python3.14 python; do \
-	$$each -c '$(RECENT)' 2> /dev/null && echo $$each && break; done)
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
@@ -28,18 +26,23 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Pins what is in .venv. A local label such as +cpu is dropped, so that the pins hold anywhere.
+# Pins what is in .venv, but for a label such as +cpu and for the CUDA libraries that PyTorch pins
+# itself, so that the pins hold for each of its builds.
 constraints:
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable \
+		| sed -E 's/\+.*//; /^(cuda-|nvidia-|triton=)/d' > constraints.txt
 
-$(BIN)/python:
-	$(or $(PYTHON),$(error twotower needs Python 3.11 or later: set PYTHON to one)) -m venv .venv
+# A .venv of another version of Python is replaced.
+$(BIN)/python$(VERSION):
+	@$(PYTHON) -V | grep -qF ' $(VERSION).' \
+		|| { echo 'twotower needs Python $(VERSION): set PYTHON to one.' >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python$(VERSION)
 	$(INSTALL) .
 	@touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python$(VERSION)
 	$(INSTALL) '.[dev]'
 	@touch $@ .venv/installed

@@ -44,7 +44,7 @@ class Project:
         self.registry = Registry(self.spec, self.settings)
         move_to_storage(self.spec, self.settings)
 
-    def check(self) -> "DataSummary":
+    def check(self) -> DataSummary:
         """Read all of the tables and validate them, changing nothing that is live."""
         from twotower.pipeline.shard_execution import event_store
         from twotower_features.export import read_export, validate_export
@@ -66,7 +66,7 @@ class Project:
         cutoff: datetime | None = None,
         accept_changes: bool = False,
         watcher: Watcher = silently,
-    ) -> "Run":
+    ) -> Run:
         """The whole pipeline. Raises `RefusedError` if the gate keeps the model from going live."""
         from twotower.pipeline.runner import run_pipeline
 
@@ -82,7 +82,7 @@ class Project:
 
     def materialize(
         self, *, local: bool = False, accept_changes: bool = False, watcher: Watcher = silently
-    ) -> "Run":
+    ) -> Run:
         """Validate the tables and bring the features up to date, as the hourly DAG does."""
         from twotower.pipeline.runner import run_pipeline
 
@@ -92,7 +92,7 @@ class Project:
 
     def refresh(
         self, *, local: bool = False, accept_changes: bool = False, watcher: Watcher = silently
-    ) -> "Run":
+    ) -> Run:
         """Bring the features and the champion's index up to date, without training."""
         from twotower.pipeline.runner import run_pipeline
 
@@ -103,7 +103,7 @@ class Project:
 
     def open(
         self, alias: str = CHAMPION, search: SearchMode | None = None
-    ) -> AbstractContextManager["Retriever"]:
+    ) -> AbstractContextManager[Retriever]:
         """The live release, to ask in this process what the HTTP API would answer."""
         from twotower_serving.retrieval.reloader import open_retriever
 
@@ -121,7 +121,7 @@ class Project:
 
         return rollback(self.registry, self._refresh_for)
 
-    def status(self) -> "Status":
+    def status(self) -> Status:
         from twotower.operations.status import status_of
 
         return status_of(self.registry)
@@ -144,7 +144,7 @@ class Project:
         ablate: bool = False,
         recommendations: Path | None = None,
         progress: Progress = unwatched,
-    ) -> "Comparison":
+    ) -> Comparison:
         """Score a version on sessions it has not learned from.
 
         Until the tables have enough of those, its twin is scored on the held-out window.
@@ -185,7 +185,7 @@ class Project:
 
         erase(self.spec, self.settings, user_id)
 
-    def _refresh_for(self, version: str) -> "Run":
+    def _refresh_for(self, version: str) -> Run:
         from twotower.pipeline.runner import run_pipeline
 
         return run_pipeline(self.spec, "refresh", self.frames, silently, prepares=version)

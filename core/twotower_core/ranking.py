@@ -111,11 +111,12 @@ def inner_products(queries: Floats, items: Floats, rows: Ints) -> Floats:
     """`queries @ items[rows].T`, without the copy of `items[rows]` where that costs the most."""
     span = items[rows[0] : rows[-1] + 1]
     if len(span) == len(rows):
-        return queries @ span.T
-    if len(queries) == 1 and len(span) < 3 * len(rows):
-        products: Floats = (queries @ span.T).take(rows - rows[0], axis=1)
-        return products
-    return queries @ items.take(rows, axis=0).T
+        products: Floats = queries @ span.T
+    elif len(queries) == 1 and len(span) < 3 * len(rows):
+        products = (queries @ span.T).take(rows - rows[0], axis=1)
+    else:
+        products = queries @ items.take(rows, axis=0).T
+    return products
 
 
 def _top(scores: Floats, mask: Bools, k: int) -> tuple[Ints, Ints, Ints]:

@@ -71,7 +71,7 @@ def redact_logs() -> None:
         record = make_record(*arguments, **keywords)
         try:
             text = record.getMessage()
-        except (TypeError, ValueError, KeyError):  # The handler reports a bad format string.
+        except TypeError, ValueError, KeyError:  # The handler reports a bad format string.
             return record
         if record.exc_info and record.exc_info[1]:
             text += f"\n{traceback_of(record.exc_info[1])}"

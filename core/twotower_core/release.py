@@ -102,7 +102,8 @@ class Release:
 
     def exported(self, vectors: Floats) -> Floats:
         """The towers' own output among item or query vectors, in the space that releases share."""
-        return vectors[:, : self.towers.dimensions] @ self.rotation
+        rotated: Floats = vectors[:, : self.towers.dimensions] @ self.rotation
+        return rotated
 
     def user_vectors(
         self,

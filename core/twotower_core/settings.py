@@ -49,12 +49,12 @@ class Settings(BaseSettings):
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def storage(self, *parts: str) -> "Storage":
+    def storage(self, *parts: str) -> Storage:
         """A folder of durable files: under `TWOTOWER_STORAGE_URI`, or else in the home."""
         from twotower_core.runtime.storage import Storage
 
         return Storage(self.storage_uri or str(self.folder())) / "/".join(parts)
 
-    def state(self, spec: Spec) -> "Storage":
+    def state(self, spec: Spec) -> Storage:
         """The small files that a spec keeps from one run to the next."""
         return self.storage("state", spec.slug)

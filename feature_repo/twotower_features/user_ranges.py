@@ -35,11 +35,11 @@ class UserRange:
             tests.append(user.is_in(self.only.implode()))
         return pl.all_horizontal(tests)
 
-    def overlaps(self, other: "UserRange") -> bool:
+    def overlaps(self, other: UserRange) -> bool:
         highs = [high for high in (self.high, other.high) if high is not None]
         return not highs or max(self.low or "", other.low or "") < min(highs)
 
-    def cut(self, marks: pl.Series, pieces: int) -> list["UserRange"]:
+    def cut(self, marks: pl.Series, pieces: int) -> list[UserRange]:
         """At most so many ranges, each with a like share of some ids from this one.
 
         A limit is the shortest text that parts two ids, so that it tells little of either.

@@ -129,7 +129,7 @@ def evaluate(
         out.print(comparison_tables(comparison))
 
 
-def _show_run(spec: Path, done: "Run") -> None:
+def _show_run(spec: Path, done: Run) -> None:
     from twotower.cli.scoreboard import evaluation_tables
 
     record = done.record

@@ -95,7 +95,7 @@ def up(
     up(specs, port=port, airflow_port=airflow_port, mlflow_port=mlflow_port)
 
 
-def show_feed(feed: "Feed") -> None:
+def show_feed(feed: Feed) -> None:
     """Print a feed that was asked for with `explain`."""
     if not feed["items"]:
         terminal.out.print("Nothing is in reach at that place and time.")

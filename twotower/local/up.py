@@ -113,7 +113,7 @@ def _check_ports(ports: Mapping[str, Sequence[int]]) -> None:
             for number in numbers:
                 try:
                     held.enter_context(socket.create_server((LOOPBACK, number)))
-                except (OSError, OverflowError):
+                except OSError, OverflowError:
                     raise InputError(
                         f"Port {number} is taken or not allowed. Choose another with {option}."
                     ) from None

@@ -36,7 +36,7 @@ _USERS_AT_ONCE = 2048
 def publish_champion(
     registry: Registry,
     store: EventStore,
-    load: Callable[[str], "Release"],
+    load: Callable[[str], Release],
     progress: Progress = unwatched,
     *,
     again: bool = False,
@@ -70,7 +70,7 @@ def publish_champion(
 
 
 def _publish(
-    registry: Registry, version: str, release: "Release", market: StoredMarket, progress: Progress
+    registry: Registry, version: str, release: Release, market: StoredMarket, progress: Progress
 ) -> str | None:
     from twotower_serving.index.index import open_index
 
@@ -111,9 +111,9 @@ def _publish(
 def _user_rows(
     market: StoredMarket,
     version: str,
-    release: "Release",
-    catalogue: "Catalogue",
-    items: "ItemVectors",
+    release: Release,
+    catalogue: Catalogue,
+    items: ItemVectors,
     end: int,
     among: UserRange,
     feast: pl.DataFrame | None,

@@ -1,7 +1,6 @@
 """All that a run has found so far. Each step adds its part, and the report shows the whole."""
 
 from datetime import datetime
-from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,8 +11,6 @@ from twotower_features.ingest.summary import DataSummary
 from twotower_features.validation.checks import Validation
 from twotower_training.evaluation.results import Evaluation
 from twotower_training.record import TrainingRecord
-
-AnyResult = TypeVar("AnyResult", bound=StepResult)
 
 
 class RunRecord(BaseModel):
@@ -48,7 +45,7 @@ class RunRecord(BaseModel):
             if name not in StepResult.model_fields:
                 setattr(self, name, value)
 
-    def result(self, kind: type[AnyResult]) -> AnyResult:
+    def result[AnyResult: StepResult](self, kind: type[AnyResult]) -> AnyResult:
         """What an earlier step returned."""
         try:
             return kind.model_validate(self, from_attributes=True)

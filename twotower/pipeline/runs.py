@@ -72,8 +72,8 @@ class Run:
     frames: Mapping[str, Any] = field(default_factory=dict)  # In-memory tables, by spec path.
     progress: Progress = unwatched
     _markets: dict[tuple[str, int], StoredMarket] = field(default_factory=dict)
-    _releases: dict[tuple[str, bool], "Release"] = field(default_factory=dict)
-    _indexes: dict[tuple[str, str], "Index"] = field(default_factory=dict)
+    _releases: dict[tuple[str, bool], Release] = field(default_factory=dict)
+    _indexes: dict[tuple[str, str], Index] = field(default_factory=dict)
     _resources: ExitStack = field(default_factory=ExitStack)
 
     def __enter__(self) -> Self:
@@ -245,7 +245,7 @@ class Run:
         return Registry(self.spec, self.settings)
 
     @cached_property
-    def model(self) -> "TrainedModel":
+    def model(self) -> TrainedModel:
         """What the step `train` made."""
         from twotower_training.loop import TrainedModel
 
@@ -265,14 +265,14 @@ class Run:
         yield folder
         stored.put_folder(folder)
 
-    def release(self, version: str, *, twin: bool = False) -> "Release":
+    def release(self, version: str, *, twin: bool = False) -> Release:
         """A registered release, or its twin from before the held-out window, opened once a run."""
         if (version, twin) not in self._releases:
             load = self.registry.load_scored if twin else self.registry.load
             self._releases[version, twin] = load(version)
         return self._releases[version, twin]
 
-    def index(self, version: str, snapshot: str) -> "Index":
+    def index(self, version: str, snapshot: str) -> Index:
         """A version applied to a snapshot, built unless it is already there."""
         from twotower_serving.index.building import build_index
         from twotower_serving.index.milvus import lite

@@ -66,7 +66,8 @@ class Visits:
         choice = row * places.choices.width + places.choices.draw(rng, row)
         store = places.known.take(choice)
         found = (places.pull.take(choice) > 0) & self.reaches(visit, store)
-        return np.where(found, store, NOTHING)
+        chosen: Ints = np.where(found, store, NOTHING)
+        return chosen
 
 
 def visits_for(events: int) -> int:

@@ -25,7 +25,7 @@ def areas_at(catalogue: Catalogue, points: Floats) -> pl.Series:
     if catalogue.located:
         lat, lon = _centres(catalogue.items)
         zones, zone = zones_at(lat, lon, catalogue.timezone)
-        names = list(map(_name, lat, lon, np.array(zones)[zone]))
+        names = list(map(_name, lat, lon, np.array(zones)[zone], strict=True))
         known = ~np.isnan(points[:, 0])
         area[known] = cKDTree(to_points(lat, lon)).query(points[known])[1]
     return pl.Series("area", [*names, NO_AREA]).gather(area)

@@ -18,7 +18,6 @@ from twotower_core.data.event_log import EventLog
 from twotower_core.data.feature_log import values_as_of
 from twotower_core.data.sessions import Sessions
 from twotower_core.data.user_limits import within_daily_limits
-from twotower_core.runtime.executor import Result
 from twotower_core.spec import Spec
 
 
@@ -36,20 +35,20 @@ class ShardedMarket(Protocol):
         """Just after the newest event. Exports lag the clock, so "recent" is counted from here."""
 
     @property
-    def sample(self) -> "Market":
+    def sample(self) -> Market:
         """Users drawn at random, who fit in memory. In a small market they are everyone."""
 
     @property
     def sample_share(self) -> float:
         """The share of all users that is in the sample."""
 
-    def map(self, function: Callable[["Market"], Result]) -> Iterator[Result]:
+    def map[Result](self, function: Callable[[Market], Result]) -> Iterator[Result]:
         """A function of each shard, in order. It may run elsewhere: see `Executor`."""
 
-    def gather(self, share: float, since: int | None = None) -> "Market":
+    def gather(self, share: float, since: int | None = None) -> Market:
         """At least a random share of the users, or of those with an event from some time on."""
 
-    def of_users(self, ids: pl.Series) -> "Market":
+    def of_users(self, ids: pl.Series) -> Market:
         """At least these users."""
 
 
@@ -76,7 +75,7 @@ class Market:
     def sample(self) -> Self:
         return self
 
-    def map(self, function: Callable[["Market"], Result]) -> Iterator[Result]:
+    def map[Result](self, function: Callable[[Market], Result]) -> Iterator[Result]:
         yield function(self)
 
     def gather(self, share: float, since: int | None = None) -> Self:

@@ -42,7 +42,7 @@ class Shelves:
         """`[groups, rows]`. `NO_GROUP` holds everything."""
         distinct, position = np.unique(groups, return_inverse=True)
         holds = np.ones((len(distinct), len(rows)), bool)
-        for at, group in enumerate(distinct):
+        for at, group in enumerate(distinct.tolist()):
             if group != NO_GROUP:
                 shelf = self.shelf(group)
                 if 20 * len(rows) < len(shelf):  # A table would cost a pass over the whole shelf.

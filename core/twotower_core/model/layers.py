@@ -29,7 +29,7 @@ def starting_at(outputs: list[float], inputs: int, spread: float) -> nn.Linear:
 def sum_bags(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
     """For each run of the ragged `rows`, the weighted sum of those rows of `table`."""
     if table.requires_grad and table.is_cpu and len(rows):
-        sums: Tensor = _SumBags.apply(table, rows, offsets, weights)  # type: ignore[no-untyped-call]
+        sums: Tensor = _SumBags.apply(table, rows, offsets, weights)
         return sums
     return _sum_bags(table, rows, offsets, weights)
 

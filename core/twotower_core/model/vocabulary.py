@@ -183,7 +183,7 @@ class Vocabulary:
             if (known := self._positions.get(section)) is None:
                 values = enumerate(self.known[section])
                 known = self._positions[section] = {value: at for at, value in values}
-            position = np.array([known.get(token, -1) for token in tokens.to_list()], np.int64)
+            position: Ints = np.array([known.get(each, -1) for each in tokens.to_list()], np.int64)
         else:
             position = _positions_in(self.known[section], tokens)
         owner, position = owner[position >= 0], position[position >= 0]

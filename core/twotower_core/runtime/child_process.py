@@ -73,7 +73,7 @@ def _is_straggler(pid: int) -> bool:
     try:
         in_session = pid not in (0, os.getpid()) and os.getsid(pid) == os.getpid()
         return in_session and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except (OSError, psutil.Error):
+    except OSError, psutil.Error:
         return False
 
 

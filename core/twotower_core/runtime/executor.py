@@ -1,9 +1,7 @@
 """Where a function of each shard runs: in this process, or on a cluster."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol, TypeVar
-
-Result = TypeVar("Result")
+from typing import Protocol
 
 
 class Executor(Protocol):
@@ -13,12 +11,12 @@ class Executor(Protocol):
     results can be pickled, and a call that is repeated does no harm.
     """
 
-    def __call__(
+    def __call__[Result](
         self, function: Callable[..., Result], calls: Iterable[tuple[object, ...]]
     ) -> Iterator[Result]: ...
 
 
-def in_process(
+def in_process[Result](
     function: Callable[..., Result], calls: Iterable[tuple[object, ...]]
 ) -> Iterator[Result]:
     """The executor that makes each call here, when its result is asked for."""

@@ -4,7 +4,7 @@ import atexit
 import ctypes
 import gc
 
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # Python 3.11 has 700.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # The default is 2,000.
 
 
 def collect_rarely() -> None:

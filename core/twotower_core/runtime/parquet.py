@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -14,8 +14,6 @@ from polars.io.plugins import register_io_source
 from twotower_core.runtime.storage import Storage
 
 _FILES_AT_ONCE = 8
-
-_Result = TypeVar("_Result")
 
 
 @contextmanager
@@ -46,9 +44,9 @@ def bounds(group: pq.RowGroupMetaData, column: str) -> tuple[Any, Any] | None:
     return (found.min, found.max) if found and found.has_min_max else None
 
 
-def for_each_file(
-    storage: Storage, read: Callable[[str], _Result], names: Sequence[str]
-) -> Iterator[_Result]:
+def for_each_file[Result](
+    storage: Storage, read: Callable[[str], Result], names: Sequence[str]
+) -> Iterator[Result]:
     """The results of reading some files, in order. An object store is asked for several at once."""
     if storage.path:
         yield from map(read, names)

@@ -69,7 +69,7 @@ def with_feast_inputs(
 
 
 def _logs(
-    client: "FeastClient", ids: pl.Series, events: pl.DataFrame, export: Export
+    client: FeastClient, ids: pl.Series, events: pl.DataFrame, export: Export
 ) -> tuple[FeatureLog, ...]:
     """Each view's log, or an `InputError` if a feature has a value for none of some events."""
     time = events["time"].dt.epoch("us").to_numpy()
@@ -98,12 +98,12 @@ def _logs(
     return tuple(logs)
 
 
-def _present(client: "FeastClient", ids: pl.Series) -> "OnlineValues":
+def _present(client: FeastClient, ids: pl.Series) -> OnlineValues:
     now = np.full(len(ids), to_micros(datetime.now(UTC)))
     return client.online(ids, now, now + CLOCK_SKEW)
 
 
-def _unmaterialized(client: "FeastClient", values: "OnlineValues", entities: str) -> list[str]:
+def _unmaterialized(client: FeastClient, values: OnlineValues, entities: str) -> list[str]:
     return [
         f"`{client.where}`: the online store has no row of the view `{view}` for the {entities} "
         "in the tables. Run `feast materialize`, and check that its key holds their ids."
@@ -111,7 +111,7 @@ def _unmaterialized(client: "FeastClient", values: "OnlineValues", entities: str
     ]
 
 
-def _blank(values: "OnlineValues", entities: str) -> list[str]:
+def _blank(values: OnlineValues, entities: str) -> list[str]:
     return [
         f"The online values of `{name.partition('.')[2]}` are empty or past their `ttl`, so "
         f"{entities} are served without them."

@@ -37,7 +37,7 @@ def read_log(
     with reaching("offline store", where):
         try:
             table = _source_rows(store, source, columns, first, last)
-        except (KeyError, FeastJoinKeysDuringMaterialization):
+        except KeyError, FeastJoinKeysDuringMaterialization:
             needed = "`, `".join(filter(None, columns))
             raise InputError(
                 f"{it} lacks one of `{needed}`. Correct the view or its source."
@@ -52,7 +52,7 @@ def read_log(
             stamped=stamp,
             created=pl.col(created).dt.epoch("us") if created else pl.lit(None, pl.Int64),
         )
-    except (pl.exceptions.PolarsError, ValueError):  # Its message may quote a user's id.
+    except pl.exceptions.PolarsError, ValueError:  # Its message may quote a user's id.
         found = ", ".join(f"`{field.name}` as {field.type}" for field in table.schema)
         raise InputError(
             f"{it} has {found}, which do not fit the types that the view declares. "

@@ -120,7 +120,7 @@ def is_volatile(source: Source) -> bool:
     return any(map(_VOLATILE.search, [source.where or "", *source.compute.values()]))
 
 
-def _connect() -> "DuckDBPyConnection":
+def _connect() -> DuckDBPyConnection:
     import duckdb  # Most specs have no SQL, and need not wait for this.
 
     return duckdb.connect(config=DUCKDB_SANDBOX)

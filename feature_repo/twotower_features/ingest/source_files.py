@@ -28,14 +28,14 @@ class Times(BaseModel, frozen=True):
     precision: int
 
     @classmethod
-    def of(cls, events: pl.DataFrame, zone: str) -> "Times":
+    def of(cls, events: pl.DataFrame, zone: str) -> Times:
         time = pl.col("time").dt.epoch("us")
         weighted = time.filter(pl.col("kind").is_not_null())
         ends = events.select(first=weighted.min(), last=weighted.max(), last_of_any_kind=time.max())
         return cls(**ends.row(0, named=True), precision=Precision.of(events["time"], zone).unit)
 
     @classmethod
-    def joined(cls, parts: Iterable["Times | None"]) -> "Times | None":
+    def joined(cls, parts: Iterable[Times | None]) -> Times | None:
         if not (known := [part for part in parts if part]):
             return None
         return cls(

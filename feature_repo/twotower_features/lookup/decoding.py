@@ -59,7 +59,7 @@ class Decoder:
         return request[row != NOT_LISTED], row[row != NOT_LISTED]
 
     def history(self, events: EventArrays, requests: int) -> History:
-        offsets = events.request.searchsorted(np.arange(requests + 1))
+        offsets: Ints = events.request.searchsorted(np.arange(requests + 1))
         if len(events) > (limit := self._signature.model.history):
             lengths = np.minimum(offsets[1:] - offsets[:-1], limit)
             events, offsets = events.take(ranges(offsets[:-1], lengths)), offsets_of(lengths)

@@ -80,7 +80,7 @@ class DecodedJournal:
 @dataclass(frozen=True)
 class _Kept:
     journal: DecodedJournal
-    catalogue: "weakref.ref[Catalogue]"
+    catalogue: weakref.ref[Catalogue]
     signature: Signature
     settled: str | None
     size: int
@@ -146,5 +146,4 @@ def _decode(entries: list[Entry], decoder: Decoder) -> DecodedJournal:
 
 def _later_than(times: Ints, time: int | Ints) -> Ints:
     """How many of some times, newest first, are after each given one."""
-    later: Ints = len(times) - times[::-1].searchsorted(time, side="right")
-    return later
+    return np.asarray(len(times) - times[::-1].searchsorted(time, side="right"))

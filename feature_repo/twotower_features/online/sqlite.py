@@ -225,7 +225,7 @@ class SqliteDatabase(Database):
         return connection
 
     def _connect(self, wait_s: float) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, wait_s, isolation_level="IMMEDIATE")
+        connection = sqlite3.connect(self._path, timeout=wait_s, isolation_level="IMMEDIATE")
         (found,) = connection.execute("PRAGMA user_version").fetchone()
         refuse_newer(found)
         tables = (_VIEW_TABLE.format(f"{self._project}_{view.name}") for view in self._views)

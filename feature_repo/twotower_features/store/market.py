@@ -12,7 +12,7 @@ from twotower_core.data.clock import to_datetime
 from twotower_core.data.dataset import EVENTS, ITEMS, USERS, Dataset, conform
 from twotower_core.data.feature_log import FeatureLog
 from twotower_core.data.market import Market
-from twotower_core.runtime.executor import Executor, Result, in_process
+from twotower_core.runtime.executor import Executor, in_process
 from twotower_core.runtime.storage import Storage
 from twotower_core.spec import Spec
 from twotower_features.store.files import load
@@ -124,7 +124,7 @@ class StoredMarket:
             events, EVERYONE if self.sample_share == 1 else UserRange.of(events["user"].unique())
         )
 
-    def map(self, function: Callable[[Market], Result]) -> Iterator[Result]:
+    def map[Result](self, function: Callable[[Market], Result]) -> Iterator[Result]:
         if len(self.shards) == 1 and self.sample_share == 1:
             return iter([function(self.sample)])
         return self.executor(partial(self._of_shard, function), enumerate(self.shards))
@@ -171,7 +171,7 @@ class StoredMarket:
         )
         return Market(self.spec, dataset, self)
 
-    def _of_shard(
+    def _of_shard[Result](
         self, function: Callable[[Market], Result], number: int, users: UserRange
     ) -> Result:
         return function(replace(self.part(users), shard=number))

@@ -19,7 +19,7 @@ class Spill:
     marks: pl.Series  # The first user of each batch, and then the very last.
     rows: pl.DataFrame | str  # Or the name of their Arrow file.
 
-    def of(self, users: UserRange) -> "Run":
+    def of(self, users: UserRange) -> Run:
         """The batches that may have some users' rows."""
         first, last = 0, max(len(self.marks) - 1, 0)
         if users.low is not None:

@@ -46,7 +46,7 @@ class Export:
     is_extra: bool = False  # Read for an earlier release, beside the spec's own reading.
 
     @classmethod
-    def of(cls, market: StoredMarket, listed: Rejects) -> "Export":
+    def of(cls, market: StoredMarket, listed: Rejects) -> Export:
         """Sum up staged tables, or stop if too much is faulty. `listed` is given more rows."""
         spec, tables, storage = market.spec, market.tables, market.storage
         notes = [tables.catalogue.notes] if tables.catalogue else []

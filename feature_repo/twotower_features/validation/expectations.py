@@ -87,7 +87,7 @@ class ExpectationRunner:
         detail = f"{differ:,} of {rows:,} rows differ"
         return Check(table=added.table, name=name, passed=passed, detail=detail, waivable=False)
 
-    def _run_added(self, added: AddedExpectation, table: pl.DataFrame) -> "Result":
+    def _run_added(self, added: AddedExpectation, table: pl.DataFrame) -> Result:
         expectation = added.expectation
         try:
             result: Result = self._batch(table, [expectation]).validate(
@@ -103,8 +103,8 @@ class ExpectationRunner:
         return result
 
     def _run_ours(
-        self, suite: str, table: pl.DataFrame, expectations: Sequence["Expectation"]
-    ) -> list["Result"]:
+        self, suite: str, table: pl.DataFrame, expectations: Sequence[Expectation]
+    ) -> list[Result]:
         """The results in the order of the expectations, which GX does not keep."""
         from great_expectations import ExpectationSuite
 
@@ -115,11 +115,11 @@ class ExpectationRunner:
         outcome = self._batch(table, numbered).validate(ExpectationSuite(suite, numbered))
         return sorted(outcome.results, key=lambda result: result.expectation_config.meta["at"])
 
-    def _batch(self, table: pl.DataFrame, expectations: Sequence["Expectation"]) -> Any:
+    def _batch(self, table: pl.DataFrame, expectations: Sequence[Expectation]) -> Any:
         return self._whole.get_batch({"dataframe": _needed(table, expectations).to_pandas()})
 
 
-def _needed(table: pl.DataFrame, expectations: Sequence["Expectation"]) -> pl.DataFrame:
+def _needed(table: pl.DataFrame, expectations: Sequence[Expectation]) -> pl.DataFrame:
     """The columns that some expectations need, since pandas is slow to take the others."""
     if all(_columns(each) and not getattr(each, "row_condition", None) for each in expectations):
         return table.select(sorted({name for each in expectations for name in _columns(each)}))
@@ -136,13 +136,13 @@ def _with_columns(added: AddedExpectation, table: pl.DataFrame) -> pl.DataFrame:
     return table
 
 
-def _is_row_by_row(expectation: "Expectation") -> bool:
+def _is_row_by_row(expectation: Expectation) -> bool:
     is_plain = isinstance(getattr(expectation, "mostly", 1), Real)
     has_counts = "BOOLEAN_ONLY" not in str(expectation.result_format)
     return is_plain and has_counts and bool(_ROW_BY_ROW.fullmatch(expectation.expectation_type))
 
 
-def _sound(spec: Spec, samples: dict[str, pl.DataFrame]) -> dict[str, list["Expectation"]]:
+def _sound(spec: Spec, samples: dict[str, pl.DataFrame]) -> dict[str, list[Expectation]]:
     from great_expectations import expectations as gxe
 
     events: list[Expectation] = [
@@ -167,14 +167,14 @@ def _sound(spec: Spec, samples: dict[str, pl.DataFrame]) -> dict[str, list["Expe
     return sound
 
 
-def _columns(expectation: "Expectation") -> list[str]:
+def _columns(expectation: Expectation) -> list[str]:
     named = [getattr(expectation, key, None) for key in ("column", "column_A", "column_B")]
     if expectation.expectation_type == "expect_column_to_exist":  # It asks about the table.
         return []
     return [*filter(None, named), *(getattr(expectation, "column_list", None) or ())]
 
 
-def _exception_in(result: "Result") -> str | None:
+def _exception_in(result: Result) -> str | None:
     """What GX caught. It files that under each metric, or under none."""
     info = result.exception_info or {}
     for each in [info] if "raised_exception" in info else info.values():
@@ -183,7 +183,7 @@ def _exception_in(result: "Result") -> str | None:
     return None
 
 
-def _check(table: str, name: str, result: "Result") -> Check:
+def _check(table: str, name: str, result: Result) -> Check:
     found = result.result
     if None not in (found.get("unexpected_count"), found.get("element_count")):
         detail = f"{found['unexpected_count']:,} of {found['element_count']:,} rows differ"

@@ -28,12 +28,12 @@ Entry = dict[str, Any]  # An expectation as a suite's file holds it.
 @dataclass(frozen=True)
 class AddedExpectation:
     table: str
-    expectation: "Expectation"
+    expectation: Expectation
     parameters: dict[str, Any]  # Its suite's.
     place: str  # For messages.
 
 
-def entry_of(expectation: "Expectation") -> Entry:
+def entry_of(expectation: Expectation) -> Entry:
     """One of our expectations, marked with its digest. An edited copy is thus the user's own."""
     digest = _digest(expectation)
     entry: Entry = expectation.configuration.to_json_dict()
@@ -95,7 +95,7 @@ class SuiteStore:
         return suite
 
 
-def _theirs(file: str, suite: dict[str, Any]) -> Iterator[tuple[Entry, "Expectation", str]]:
+def _theirs(file: str, suite: dict[str, Any]) -> Iterator[tuple[Entry, Expectation, str]]:
     """The user's entries, each built and with its place. GX's own loader skips a broken one."""
     from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 
@@ -110,7 +110,7 @@ def _theirs(file: str, suite: dict[str, Any]) -> Iterator[tuple[Entry, "Expectat
             yield entry, expectation, place
 
 
-def _digest(expectation: "Expectation") -> str:
+def _digest(expectation: Expectation) -> str:
     entry = expectation.configuration.to_json_dict()
     content = json.dumps([entry["type"], entry["kwargs"]], sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()[:32]

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 from fastapi import APIRouter, FastAPI
@@ -26,13 +26,13 @@ from twotower_serving.explorer.routes import explorer_router
 from twotower_serving.retrieval.reloader import ReleaseReloader
 from twotower_serving.retrieval.request_encoding import live_event
 from twotower_serving.retrieval.requests import (
-    AnyRequest,
     EmbedRequest,
     Event,
     EventsRequest,
     ItemIdsRequest,
     RankRequest,
     RecommendRequest,
+    RequestBody,
     SimilarRequest,
 )
 from twotower_serving.retrieval.responses import (
@@ -45,8 +45,6 @@ from twotower_serving.retrieval.responses import (
 from twotower_serving.retrieval.retriever import Retriever
 
 _FIRST_LOAD_SECONDS = 30  # After this the server answers /healthz while it goes on loading.
-
-_Response = TypeVar("_Response", Feed, Vectors)
 
 
 def create_app(reloader: ReleaseReloader, several_workers: bool = False) -> FastAPI:
@@ -107,13 +105,13 @@ def _add_reads(
     metrics: Metrics,
     served: ServedLog | None,
 ) -> None:
-    async def answer(
-        method: Callable[[Retriever, AnyRequest], _Response], body: AnyRequest, in_thread: bool
+    async def answer[Body: RequestBody, Answer: (Feed, Vectors)](
+        method: Callable[[Retriever, Body], Answer], body: Body, in_thread: bool
     ) -> bytes:
         """One response, as JSON. A thread pays only for work that waits or may be long."""
         in_thread |= reloader.retriever().feast is not None
 
-        def read() -> tuple[Retriever, _Response]:
+        def read() -> tuple[Retriever, Answer]:
             retriever = reloader.retriever()  # One from before the wait may have been closed.
             return retriever, method(retriever, body)
 

@@ -27,7 +27,7 @@ class LimitedProtocol(HttpToolsProtocol):
         self._cancel_timer()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._expecting = True
         self._header_bytes += len(data)
         super().data_received(data)

@@ -4,15 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from twotower_features.online.patience import WouldBlockError, without_blocking
 from twotower_serving.api.work_queue import DEADLINE_SECONDS, LoopQueue, ThreadQueue
 
 _THREADS = 40
 _DETOUR_SECONDS = 1.0  # After one read had to wait, the next ones go straight to threads.
-
-_Result = TypeVar("_Result")
 
 
 class Reads:
@@ -24,7 +21,7 @@ class Reads:
     def waiting(self) -> int:
         return self._on_loop.waiting + self._in_threads.waiting
 
-    async def run(self, read: Callable[[], _Result], in_thread: bool = False) -> _Result:
+    async def run[Result](self, read: Callable[[], Result], in_thread: bool = False) -> Result:
         """A read's result. It may be made twice. Raises `OverloadError` or `TimeoutError`."""
         async with asyncio.timeout(DEADLINE_SECONDS):
             if not in_thread:
@@ -32,7 +29,7 @@ class Reads:
                     return await self._on_loop.run(lambda: self._without_blocking(read))
             return await self._in_threads.run(read)
 
-    def _without_blocking(self, read: Callable[[], _Result]) -> _Result:
+    def _without_blocking[Result](self, read: Callable[[], Result]) -> Result:
         if time.monotonic() < self._detour_until:
             raise WouldBlockError
         try:

@@ -95,7 +95,7 @@ def _run_here(config: uvicorn.Config, listener: socket.socket) -> None:
 
 def _worker(
     spec: Spec, settings: Settings, alias: str, search: SearchMode, several: bool
-) -> "FastAPI":
+) -> FastAPI:
     from twotower_serving.api.app import create_app
     from twotower_serving.retrieval.reloader import ReleaseReloader
 

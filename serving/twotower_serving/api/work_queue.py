@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from twotower_core.errors import TwotowerError
 
@@ -18,8 +18,6 @@ _MOST_WAITING = 1024
 # wait is longer than a read's time-out for any service, so that a stall does not pass for one.
 _LONG_QUEUE, _LONG_WAIT_SECONDS = 64, 3.0
 _SLICE_SECONDS = 0.02  # Calls run back to back for so long, which is quicker than one at a time.
-
-_Result = TypeVar("_Result")
 
 
 class OverloadError(TwotowerError):
@@ -40,10 +38,10 @@ class WorkQueue(ABC):
     def waiting(self) -> int:
         return len(self._calls)
 
-    async def run(self, call: Callable[[], _Result]) -> _Result:
+    async def run[Result](self, call: Callable[[], Result]) -> Result:
         """The call's result. If this is cancelled before its turn, the call is never made."""
         now = time.monotonic()
-        result: asyncio.Future[_Result] = asyncio.get_running_loop().create_future()
+        result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         with self._lock:
             if self.waiting >= _LONG_QUEUE:
                 _, first_arrival = next(iter(self._calls.values()))
@@ -100,7 +98,9 @@ class ThreadQueue(WorkQueue):
         result.get_loop().call_soon_threadsafe(_settle, result, outcome.result)
 
 
-def _settle(result: asyncio.Future[_Result] | Future[_Result], call: Callable[[], _Result]) -> None:
+def _settle[Result](
+    result: asyncio.Future[Result] | Future[Result], call: Callable[[], Result]
+) -> None:
     if not result.cancelled():
         try:
             result.set_result(call())

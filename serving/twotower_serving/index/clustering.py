@@ -39,7 +39,7 @@ class Metric:
 
     def coordinates(self, catalogue: Catalogue, rows: Ints) -> Floats:
         """Points whose Euclidean distances are these. Items with no place lie far from the rest."""
-        scores = self.vectors(rows) @ self.root
+        scores: Floats = self.vectors(rows) @ self.root
         if not self.per_km:
             return scores
         places = np.nan_to_num(catalogue.points[rows]) * EARTH_RADIUS_KM * self.per_km

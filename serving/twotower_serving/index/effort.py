@@ -50,8 +50,8 @@ def feed_lists(
     per_km = 0.0
     if catalogue.located:
         first_km = -distance_term(sample.queries, np.ones((len(sample.queries), 1), np.float32))
-        per_km = float(
-            _PLACE_WEIGHT * max(first_km.mean(), 1 / np.median(catalogue.radius_km), 1e-3)
+        per_km = _PLACE_WEIGHT * float(
+            np.max([first_km.mean(), 1 / np.median(catalogue.radius_km), 1e-3])
         )
     metric = Metric(items.vectors.__getitem__, sample.queries.vectors, per_km)
     asked = sample.requests, sample.queries, MEASURED_K

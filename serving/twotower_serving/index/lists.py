@@ -116,4 +116,5 @@ class Lists:
             return np.argsort(-promise)
         lists = cells.covering(request.points, request.max_km)
         km = arc_km(request.points @ cells.centre[lists].T) - cells.extent_km[lists] / 2
-        return lists[np.argsort(-promise[lists] - distance_term(query, km)[0])]
+        order: Ints = np.argsort(-promise[lists] - distance_term(query, km)[0])
+        return lists[order]

@@ -39,7 +39,7 @@ class Snapshot:
     popularity: Popularity
 
     @staticmethod
-    def open(spec: Spec, settings: Settings, name: str, signature: Signature) -> "Snapshot":
+    def open(spec: Spec, settings: Settings, name: str, signature: Signature) -> Snapshot:
         folder = (_stored(spec, settings) / name).local_copy(_local(spec, settings) / name)
         # Version 0.1 kept one catalogue, at the top, for all signatures.
         return _read(folder, folder if (folder / ITEMS).exists() else folder / signature.tables_key)

@@ -136,10 +136,10 @@ class Registry:
             self.aliases()  # MLflow being down is another matter.
             return None
 
-    def load(self, version: str) -> "Release":
+    def load(self, version: str) -> Release:
         return self._load(version, _RELEASE)
 
-    def load_scored(self, version: str) -> "Release":
+    def load_scored(self, version: str) -> Release:
         """The version's twin, which has not learned from the held-out window."""
         return self._load(version, _SCORED)
 
@@ -202,7 +202,7 @@ class Registry:
             for key, value in tags.items():
                 client.set_model_version_tag(self.spec.name, version, key, value)
 
-    def _load(self, version: str, artifact: str) -> "Release":
+    def _load(self, version: str, artifact: str) -> Release:
         from twotower_core.release import Release
 
         copy = self.download(version, artifact)
@@ -212,7 +212,7 @@ class Registry:
             remove(copy)  # So that a repaired original is fetched afresh.
             raise TwotowerError(f"Version {version} of `{self.spec.name}`: {error}") from error
 
-    def _run_id(self, client: "MlflowClient", name: str) -> str:
+    def _run_id(self, client: MlflowClient, name: str) -> str:
         if experiment := client.get_experiment_by_name(self.spec.name):
             experiment_id = experiment.experiment_id
         else:
@@ -240,7 +240,7 @@ class Registry:
         return self.settings.folder("releases", self.spec.slug)
 
     @cached_property
-    def _client(self) -> "MlflowClient":
+    def _client(self) -> MlflowClient:
         from mlflow import MlflowClient
 
         uri = tracking_uri(self.settings)
@@ -253,7 +253,7 @@ class Registry:
         return client
 
     @contextmanager
-    def _mlflow(self, missing: str | None = None) -> Iterator["MlflowClient"]:
+    def _mlflow(self, missing: str | None = None) -> Iterator[MlflowClient]:
         try:
             yield self._client
         except TwotowerError:

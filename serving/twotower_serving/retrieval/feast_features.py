@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -30,7 +30,6 @@ _RESPITE_SECONDS = 1.0
 _BATCH_SECONDS = 60.0  # For each call to the registry or the online store.
 _USERS_AT_ONCE = 10_000
 
-_Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
 
 
@@ -50,7 +49,7 @@ class FeastFeatures:
     def working(self) -> bool:
         return self._client is not None
 
-    def user(self, user_id: str, time: Ints, until: Ints) -> "OnlineValues | None":
+    def user(self, user_id: str, time: Ints, until: Ints) -> OnlineValues | None:
         """One user's values as in `FeastClient.online`, or None while the store is down or slow."""
         if (client := self._client) is None:
             return None
@@ -70,7 +69,7 @@ class FeastFeatures:
     def _connect(self) -> None:
         """Open the repository afresh until its store answers in time, or this is closed."""
 
-        def connected() -> "FeastClient":
+        def connected() -> FeastClient:
             client = self._open()
             client.ping()
             return client
@@ -126,16 +125,16 @@ class _TooSlowError(FeastDownError):
     """A call was given up on, and may still be running."""
 
 
-def _opener(spec: Spec, settings: Settings, signature: Signature) -> Callable[[], "FeastClient"]:
+def _opener(spec: Spec, settings: Settings, signature: Signature) -> Callable[[], FeastClient]:
     """What opens a client. Feast is imported now, so that this counts against no time limit."""
     from twotower_features.feast_inputs.client import FeastClient
 
     return lambda: FeastClient(repo_of(spec, settings, signature.users), signature.users)
 
 
-def _within(seconds: float, function: Callable[..., _Result], *arguments: object) -> _Result:
+def _within[Result](seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
     """A call's result, if it comes in time. Unlike a pool's, its thread cannot hold up an exit."""
-    result: Future[_Result] = Future()
+    result: Future[Result] = Future()
 
     def call() -> None:
         try:

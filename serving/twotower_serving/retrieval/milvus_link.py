@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 class Collection:
     """A searchable collection."""
 
-    milvus: "Milvus"
+    milvus: Milvus
     name: str
     lists: Lists
     layout: Layout

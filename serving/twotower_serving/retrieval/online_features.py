@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from twotower_core.arrays import Ints
 from twotower_core.settings import Settings
@@ -19,7 +18,6 @@ from twotower_serving.retrieval.breaker import Breaker
 _READ_SECONDS = 1.0
 _CHECK_SECONDS = 1.0  # Between looks at whether the release's features are stored.
 
-_Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
 
 
@@ -44,7 +42,7 @@ class OnlineFeatures:
         """Whether the store answers, and has features for the release that is being served."""
         return self.breaker.trouble is None and not self._missing
 
-    def read(self, call: Callable[[], _Result]) -> _Result | None:
+    def read[Result](self, call: Callable[[], Result]) -> Result | None:
         """What a call reads from the store, or None: at once, if that is known to be down."""
         if self.breaker.trouble is None:
             try:

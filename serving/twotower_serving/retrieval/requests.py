@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import (
@@ -87,9 +87,6 @@ class RequestBody(StrictModel):
             message = sentence(problem)
             message = message[0].upper() + message[1:]
             raise InputError(f"`{key}`: {message}" if key else message) from None
-
-
-AnyRequest = TypeVar("AnyRequest", bound=RequestBody)
 
 
 class TimeAndPlace(RequestBody):

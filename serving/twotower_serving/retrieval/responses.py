@@ -1,10 +1,9 @@
 """Responses: plain dictionaries, which are the JSON of the HTTP API."""
 
 import os
-from typing import Literal, NotRequired
+from typing import Literal, NotRequired, TypedDict
 
 import numpy as np
-from typing_extensions import TypedDict  # The one that pydantic can describe on Python 3.11.
 
 from twotower_core.arrays import Floats
 

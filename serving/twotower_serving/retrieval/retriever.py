@@ -154,13 +154,13 @@ class Retriever:
         return answer
 
     def recommend_batch(
-        self, requests: "pl.DataFrame | pd.DataFrame", k: int, only_new: bool = False
+        self, requests: pl.DataFrame | pd.DataFrame, k: int, only_new: bool = False
     ) -> pl.DataFrame:
         """See `batch.recommend`. It is always exact, in this process, and never degraded."""
         return pl.concat(self.recommend_in_parts(requests, k, only_new))
 
     def recommend_in_parts(
-        self, requests: "pl.DataFrame | pd.DataFrame", k: int, only_new: bool = False
+        self, requests: pl.DataFrame | pd.DataFrame, k: int, only_new: bool = False
     ) -> Iterator[pl.DataFrame]:
         """The rows of `recommend_batch`, some at a time, for more than fit in memory."""
         available = self._without(self.features.journal.closed())

@@ -63,8 +63,9 @@ def recall_curve(session: Ints, place: Ints) -> dict[int, float]:
 
 def business(ranks: Ranks, value: Floats, items: int) -> Business:
     km = ranks.shown_km[~np.isnan(ranks.shown_km)]
+    captured = value[ranks.place < SHOWN].sum()
     return Business(
-        value_captured=value[ranks.place < SHOWN].sum() / value.sum() if value.any() else None,
+        value_captured=float(captured / value.sum()) if value.any() else None,
         coverage=len(np.unique(ranks.shown)) / items,
         mean_km=float(km.mean(dtype=float)) if len(km) else None,
     )

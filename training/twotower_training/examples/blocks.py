@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -14,8 +14,6 @@ from twotower_core.data.request_batch import Requests
 from twotower_core.data.sessions import Sessions
 from twotower_core.model.vocabulary import Encoded
 from twotower_core.ragged import offsets_of, owners_of, ranges
-
-_Arrays = TypeVar("_Arrays", EventLog, Sessions, Requests, Encoded)
 
 _NO_IDS = pl.Series(dtype=pl.String)
 
@@ -114,7 +112,9 @@ def arrays_of(holder: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
-def concatenated(holders: Sequence[_Arrays]) -> _Arrays:
+def concatenated[Arrays: (EventLog, Sessions, Requests, Encoded)](
+    holders: Sequence[Arrays],
+) -> Arrays:
     """The arrays end to end, where those named `offsets` are a ragged array's."""
     joined: dict[str, Any] = {}
     for name in arrays_of(holders[0]):

@@ -114,6 +114,7 @@ def _targets(market: Market, split: int, selection: _Selection | None = None) ->
     # A visit can start before the split and open a session after it, with a new search or shelf.
     early = (time < split) & (market.log.time[sessions.events[sessions.offsets[:-1]]] < split)
     sides = np.flatnonzero(early), np.flatnonzero(time >= split)
+    later: Ints
     before, later = (side[fair_share(sessions.user[side])] for side in sides)
     if selection:
         before = before[time[before] >= selection.times[0]]
@@ -269,7 +270,7 @@ def _start(
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         towers = Towers(vocabulary.signature.model, ablation, vocabulary.rows, vocabulary.width)
-    towers.table[np.flatnonzero(timeline.first_chosen >= split)] = 0
+    towers.table[torch.from_numpy(np.flatnonzero(timeline.first_chosen >= split))] = 0
     towers.table[: len(timeline.first_chosen)] *= ID_LENGTH
     if warm:
         here, there = vocabulary.rows_in(warm.vocabulary)

@@ -100,7 +100,7 @@ def _connect(address: str) -> JobSubmissionClient:
 def _talking() -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError):
+    except OSError, RuntimeError:
         raise TwotowerError(
             "The Ray cluster at RAY_ADDRESS does not answer, or refuses us. Check the address, "
             "and RAY_AUTH_MODE and RAY_AUTH_TOKEN if it asks for a token."

@@ -62,7 +62,7 @@ class TrainingJob(BaseModel, frozen=True):
             return JobProgress.model_validate_json(
                 self.storage.cat_file(f"{self.work}/status.json")
             )
-        except (FileNotFoundError, ValidationError):
+        except FileNotFoundError, ValidationError:
             return None
 
     def upload(self, folder: Path, url: str) -> None:

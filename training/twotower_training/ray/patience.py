@@ -2,16 +2,13 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from twotower_core.errors import TwotowerError
 
 PATIENCE_SECONDS = 300
 
-T = TypeVar("T")
 
-
-def patiently(poll: Callable[[], T], service: str) -> T:
+def patiently[T](poll: Callable[[], T], service: str) -> T:
     """The result of `poll`, which is tried every second until `PATIENCE_SECONDS` have passed."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:

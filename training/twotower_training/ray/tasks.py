@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from twotower_core.errors import InputError
-from twotower_core.runtime.executor import Result, in_process
+from twotower_core.runtime.executor import in_process
 from twotower_core.runtime.storage import Storage
 
 FEWEST_CALLS = 4  # Fewer take less time here than a job takes to start.
@@ -27,7 +27,7 @@ class ClusterExecutor:
     address: str
     scratch: Callable[[str], Storage]  # Gives a folder that the cluster shares, by name.
 
-    def __call__(
+    def __call__[Result](
         self, function: Callable[..., Result], calls: Iterable[tuple[object, ...]]
     ) -> Iterator[Result]:
         calls = iter(calls)

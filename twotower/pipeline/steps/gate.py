@@ -99,7 +99,7 @@ def _agreement(run: Run, index: Index, least_overlap: float) -> GateCheck:
 
     served = [np.array([item["score"] for item in answer["items"]]) for answer in answers]
     best = [exact.filter(request=at)["score"].to_numpy() for at in range(len(answers))]
-    overlap = sum(map(_shared, served, best)) / len(exact) if len(exact) else 1
+    overlap = sum(map(_shared, served, best, strict=True)) / len(exact) if len(exact) else 1
     agree = [*map(len, served)] == [*map(len, best)] and overlap >= least_overlap
     if not (agree or steady):
         raise TwotowerError("Users' features changed during the gate's sample requests.")

@@ -140,7 +140,7 @@ def duckdb_complaint(error: Exception) -> str:
 
 
 @contextmanager
-def _connected(address: str, name: str) -> Iterator["Connection"]:
+def _connected(address: str, name: str) -> Iterator[Connection]:
     """A fault of the spec is an `InputError`. Any other may pass, so Airflow tries again."""
     import sqlalchemy
     from sqlalchemy import exc
@@ -181,13 +181,13 @@ def _connected(address: str, name: str) -> Iterator["Connection"]:
         ) from None
 
 
-def _parsed(address: str, name: str) -> "URL":
+def _parsed(address: str, name: str) -> URL:
     import sqlalchemy
 
     remember_address(address)
     try:
         url = sqlalchemy.make_url(re.sub("^postgres://", "postgresql://", address))
-    except (sqlalchemy.exc.ArgumentError, ValueError):
+    except sqlalchemy.exc.ArgumentError, ValueError:
         url = None
     if url is None or "@" in (url.host or ""):
         raise InputError(

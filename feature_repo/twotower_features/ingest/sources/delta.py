@@ -42,7 +42,7 @@ def delta_grids(location: str, name: str, wanted: Collection[str] | None) -> Ite
 
 
 @contextmanager
-def _opened(location: str, name: str) -> Iterator["DeltaTable"]:
+def _opened(location: str, name: str) -> Iterator[DeltaTable]:
     try:
         import deltalake
     except ImportError:

@@ -76,7 +76,7 @@ class FileReader:
         found = count_named([*grid.header, *file.partitions], self.wanted)
         return found >= min(2, len(self.wanted))
 
-    def _of_file(self, file: File, depth: int) -> Generator[tuple[File, Grid], None, None]:
+    def _of_file(self, file: File, depth: int) -> Generator[tuple[File, Grid]]:
         with format_errors(file.name), unpacked(file) as content:
             head = content.stream.peek()
             is_zip, is_tar = head.startswith(_ZIP), head[257:262] == b"ustar"

@@ -24,5 +24,5 @@ def _from_pandas(column: Any) -> pl.Series:
         column = column.dt.tz_convert("UTC")
     try:
         return pl.Series(pl.from_pandas(column))
-    except (TypeError, ValueError, OverflowError):  # Python objects of several types.
+    except TypeError, ValueError, OverflowError:  # Python objects of several types.
         return pl.Series(pl.from_pandas(column.astype("string")))

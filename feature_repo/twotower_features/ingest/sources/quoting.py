@@ -28,7 +28,7 @@ class Record:
     span: int = 1  # How many lines it takes.
     flaw: str | None = None
     doubt: str | None = None  # It completes a warning that starts with the file and the row.
-    swallowed: dict[int, "Record"] = field(default_factory=dict)  # By offset from its first line.
+    swallowed: dict[int, Record] = field(default_factory=dict)  # By offset from its first line.
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Dialect:
             cells = self._literally(line)
             is_spaced = 2 * line.count(gap) > line.count(self.separator)
             is_prose = is_spaced and not is_padded and self.separator != "\t"
-            is_alike = all(map(_alike, record.cells[:spanning], cells))
+            is_alike = all(map(_alike, record.cells[:spanning], cells, strict=False))
             if self._is_full(cells) and is_alike and not is_prose:
                 record.swallowed[offset] = Record(cells, flaw=INSIDE_QUOTES)
         if not record.swallowed and inside >= (record.span - 1) * (self.width - 1):

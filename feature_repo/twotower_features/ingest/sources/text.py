@@ -27,7 +27,7 @@ class EncodingError(InputError):
 
 
 def decoded(
-    stream: "io.BufferedReader[Any]", encoding: str | None, name: str, key: str
+    stream: io.BufferedReader[Any], encoding: str | None, name: str, key: str
 ) -> Iterator[str]:
     """Blocks of text, in which every line ending is `\\n`. `key` is the spec's, or empty."""
     marked = next((each for mark, each in _MARKS.items() if stream.peek(4).startswith(mark)), None)

@@ -46,7 +46,7 @@ class _Counted(io.RawIOBase):
 
 @dataclass(frozen=True)
 class Content:
-    stream: "io.BufferedReader[Any]"
+    stream: io.BufferedReader[Any]
     local_path: Path | None  # A file on this machine that has these very bytes.
 
     @contextmanager

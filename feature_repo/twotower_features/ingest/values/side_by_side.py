@@ -2,19 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import polars as pl
 
 _WORTH_THREADS = 20_000  # Rows.
 
-_Column = TypeVar("_Column")
-_Result = TypeVar("_Result")
 
-
-def side_by_side(
-    work: Callable[[_Column], _Result], columns: Iterable[_Column], rows: int
-) -> list[_Result]:
+def side_by_side[Column, Result](
+    work: Callable[[Column], Result], columns: Iterable[Column], rows: int
+) -> list[Result]:
     """The result for each column, or the error of the first that fails."""
     if rows < _WORTH_THREADS:
         return list(map(work, columns))

@@ -82,7 +82,7 @@ def _from_iso_8601(text: pl.Series, zone: str) -> pl.Series | None:
 def _from_format(text: pl.Series, zone: str, pattern: str) -> pl.Series:
     try:
         times = text.str.to_datetime(pattern, time_unit="us", strict=False, cache=False)
-    except (pl.exceptions.PolarsError, ValueError):
+    except pl.exceptions.PolarsError, ValueError:
         problem = "and `{table}.time_format` is not a pattern such as %d/%m/%Y %H:%M"
         raise CellError(text.is_not_null(), problem) from None
     times = without(times, times.dt.year() < 100)  # `%Y` takes the 24 of 24-03-04 for a year.

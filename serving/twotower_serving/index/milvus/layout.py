@@ -23,7 +23,7 @@ class Layout(BaseModel, frozen=True):
     lists_in_a_partition: int = 1
 
     @staticmethod
-    def suiting(lists: Lists, *, lite: bool) -> "Layout":
+    def suiting(lists: Lists, *, lite: bool) -> Layout:
         return Layout(lists_in_a_partition=1 if lite else -(-len(lists) // _PARTITIONS_ON_A_SERVER))
 
     @property

@@ -24,6 +24,13 @@ from twotower_core.settings import Settings
 _CLIENTS, _OWNER, _STARTING = "clients.lock", "owner.lock", "starting.lock"
 _ADDRESS, _LOG = "address", "owner.log"
 _START_SECONDS, _EXIT_SECONDS = 120, 10
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # By default each of gRPC's threads keeps what it freed, so memory rises with every index.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 @contextmanager
@@ -66,7 +73,7 @@ def _start(folder: Path, ownership: BinaryIO) -> None:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | _ENVIRONMENT,
             pass_fds=[ownership.fileno()],
             start_new_session=True,
         )

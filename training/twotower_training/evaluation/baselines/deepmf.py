@@ -118,7 +118,7 @@ class _AreaModel:
         """`[users, rows]`, from the users' counts of every catalogue row."""
         item = np.minimum(self.rows.searchsorted(rows), len(self.rows) - 1)
         cosine = self.network.user(counts[:, self.rows]).numpy() @ self.vectors[item].T
-        scores = cosine + _TIE_BREAK * self.popularity[item]
+        scores: Floats = cosine + _TIE_BREAK * self.popularity[item]
         return np.where(self.rows[item] == rows, scores, _UNKNOWN_ITEM)
 
 
