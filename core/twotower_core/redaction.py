@@ -112,7 +112,7 @@ def _secrets_in(address: str) -> frozenset[str]:
     spellings = {spell(each) for each in plain for spell in (str, quote_plus, _quoted, _escaped)}
     pieces = {piece for each in given for piece in re.split(r"[/?#@:\[\]]", each)}
     return frozenset(
-        each for each in spellings | pieces if not re.fullmatch(r".{0,4}|[a-z]{0,11}", each)
+        each for each in spellings | pieces if not re.fullmatch(r".{0,4}|[a-z]{0,11}|Milvus", each)
     )
 
 

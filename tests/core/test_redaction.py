@@ -61,6 +61,7 @@ def test_a_credential_is_known_by_its_value(monkeypatch):
     Settings(milvus_token="root:Milvus", mlflow_uri="http://ann:p%40ss%20word@host")
     text = "dapi-123, 'first1', root:Milvus, p@ss word, p%40ss+word"
     assert redact(text) == "***, '***', ***, ***, ***"
+    assert redact("Milvus is down.") == "Milvus is down."
 
 
 @given(st.text("aB3 /?#@:%'\\é", max_size=12), st.sampled_from(["", "redis://"]), st.booleans())

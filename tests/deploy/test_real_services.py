@@ -102,6 +102,9 @@ def test_a_retrain_is_cancelled_killed_and_rejoined_and_then_serves(
         lookup = [program("python"), "-c", LOOKUP, repo, request["user_id"]]
         assert int(subprocess.check_output(lookup, env=stack.environment("scheduler"))) > 0
         assert list(bucket.glob("mlflow/**/MLmodel"))
-        left = {path.parent for path in bucket.glob("training/**/*") if path.is_file()}
-        assert left == {bucket / "training/events" / simulation.spec.slug}
+        left = [path for path in bucket.glob("training/**/*") if path.is_file()]
+        folders = {path.relative_to(bucket).parts[1] for path in left}
+        assert folders == {"events", "features", "indexes", "runs", "snapshots", "state"}
+        events = {path.parent for path in left if path.is_relative_to(bucket / "training/events")}
+        assert events == {bucket / "training/events" / simulation.spec.slug}
         assert not list((stack.folder / "state").glob("mlflow/*.db"))

@@ -6,6 +6,7 @@ from the tests a program that is started without them.
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(20_000)
-atexit.register(gc.freeze)
+atexit.register(lambda: "triton" in sys.modules or gc.freeze())

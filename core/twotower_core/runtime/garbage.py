@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import sys
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000  # The default is 2,000.
 
@@ -13,7 +14,12 @@ def collect_rarely() -> None:
     By default about a fifth of the time that it takes to import the stack goes to collections.
     """
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # It lists all that is left as leaks, on standard error.
+        gc.freeze()
 
 
 def release_memory() -> None:

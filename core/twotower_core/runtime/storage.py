@@ -192,8 +192,8 @@ class Storage:
     def clear(self) -> None:
         """Delete the folder and all that is in it, if it is there."""
         self.remove([_CONTENTS])
-        with self._reaching() as (system, root), suppress(FileNotFoundError):
-            system.rm(root, recursive=True)
+        with self._reaching() as (system, root):
+            remove_folder(system, root)
 
     def remove_drafts(self) -> None:
         """Delete what killed writers left just below. No one may be writing there."""
@@ -227,9 +227,22 @@ class Storage:
 
 def make_folder(system: AbstractFileSystem, path: str) -> None:
     """Make a folder and its parents, where the file system has folders."""
-    protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
-    if _OBJECT_STORES.isdisjoint(protocols):
+    if _has_folders(system):
         system.makedirs(path, exist_ok=True)
+
+
+def remove_folder(system: AbstractFileSystem, path: str) -> None:
+    """Delete all that is below a path. Some object stores refuse to delete a folder's own name."""
+    with suppress(FileNotFoundError):
+        if _has_folders(system):
+            system.rm(path, recursive=True)
+        elif files := system.find(path):
+            system.rm(files)
+
+
+def _has_folders(system: AbstractFileSystem) -> bool:
+    protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
+    return _OBJECT_STORES.isdisjoint(protocols)
 
 
 def _deadline(system: AbstractFileSystem, size: int) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Reading the features of `users.feast` or `items.feast` from Feast's online and offline stores."""
 
+import threading
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +46,9 @@ class FeastClient:
         self.where = f"{inputs.prefix}s.feast"
         self._store = open_store(repo, self.where)
         self.views = requested_views(registered_views(self._store, self.where), inputs, self.where)
+        # Feast has one connection to SQLite, and threads that use it at once get wrong rows.
+        is_sqlite = self._store.config.online_store.type == "sqlite"
+        self._turn = threading.Lock() if is_sqlite else nullcontext()
 
     def online(self, ids: pl.Series, time: Ints, until: Ints) -> OnlineValues:
         """The newest values, if they are stamped before `until` and have not expired at `time`."""
@@ -90,7 +95,7 @@ class FeastClient:
                 EntityKey(join_keys=[view.key], entity_values=[Value(**{field: keys[at]})])
                 for at in some
             ]
-            with reaching("online store", self.where):
+            with self._turn, reaching("online store", self.where):
                 require_online_store(self._store)
                 found = self._store.provider.online_read(
                     self._store.config, view.definition, entities, names

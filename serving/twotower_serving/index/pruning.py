@@ -14,9 +14,7 @@ from twotower_features.locks import try_hold
 from twotower_serving.index import folders, snapshots
 from twotower_serving.index.folders import COMPLETE, IN_USE, RETIRED, snapshot_of, version_of
 
-GRACE_SECONDS = (
-    600  # For replicas to leave an index. They take seconds, or minutes to load another.
-)
+GRACE_SECONDS = 600  # For replicas to leave an index. Loading another can take them minutes.
 
 
 def prune_indexes(spec: Spec, settings: Settings, keep_versions: Collection[str]) -> None:

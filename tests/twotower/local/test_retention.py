@@ -75,7 +75,9 @@ def test_the_scheduler_of_up_prunes_logs_and_runs_after_a_month(tmp_path):
     logs = {age: [written(home / "logs" / n.format(age), age) for n in names] for age in (29, 31)}
     with Supervisor(print) as services:
         services.run(airflow.install())
-        with closing(sqlite3.connect(home / "airflow.db", 60, isolation_level=None)) as database:
+        with closing(
+            sqlite3.connect(home / "airflow.db", timeout=60, isolation_level=None)
+        ) as database:
             for age in logs:
                 database.execute(
                     "INSERT INTO dag_run (dag_id, run_id, run_type, state, start_date, run_after)"

@@ -7,7 +7,7 @@ from pathlib import Path
 from twotower_core.release_manifest import sha256_of
 from twotower_core.runtime.files import atomic, remove
 from twotower_core.runtime.progress import Progress, unwatched
-from twotower_core.runtime.storage import Storage
+from twotower_core.runtime.storage import Storage, remove_folder
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_training.device import local_device, wanted_device
@@ -66,7 +66,7 @@ def train_on_ray(
     remove(out)
     with atomic(out) as draft:
         job.download(job.result, draft)
-    job.storage.rm(job.work, recursive=True)
+    remove_folder(job.storage, job.work)
 
 
 def fingerprint(folder: Path, run_id: str) -> str:

@@ -3,7 +3,7 @@
 from fsspec import AbstractFileSystem
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 
-from twotower_core.runtime.storage import make_folder
+from twotower_core.runtime.storage import make_folder, remove_folder
 
 
 def for_arrow(storage: AbstractFileSystem) -> PyFileSystem:
@@ -14,3 +14,6 @@ def for_arrow(storage: AbstractFileSystem) -> PyFileSystem:
 class _Handler(FSSpecHandler):  # type: ignore[misc]
     def create_dir(self, path: str, recursive: bool) -> None:
         make_folder(self.fs, path)
+
+    def delete_dir(self, path: str) -> None:
+        remove_folder(self.fs, path)
