@@ -3,9 +3,8 @@
 Methods import what they need when called: `status` should not wait for PyTorch.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,8 +18,11 @@ from twotower_core.spec.operations import SearchMode
 from twotower_serving.registry.versions import CHALLENGER, CHAMPION, Registry
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from twotower.operations.status import Status
     from twotower.pipeline.runs import Run
+    from twotower.trials.results import Trials
     from twotower_features.ingest.summary import DataSummary
     from twotower_serving.retrieval.retriever import Retriever
     from twotower_training.evaluation.results import Comparison
@@ -96,7 +98,7 @@ class Project:
         """Bring the features and the champion's index up to date, without training."""
         from twotower.pipeline.runner import run_pipeline
 
-        self._version(CHAMPION)
+        self.version_number(CHAMPION)
         return run_pipeline(
             self.spec, "refresh", self.frames, watcher, local=local, accept_changes=accept_changes
         )
@@ -113,7 +115,7 @@ class Project:
         """Make a version, given by number or alias, the champion. Returns its number."""
         from twotower.operations.promote_and_rollback import promote
 
-        return promote(self.registry, self._version(version), self._refresh_for)
+        return promote(self.registry, self.version_number(version), self._refresh_for)
 
     def rollback(self) -> str:
         """Go back to the previous champion, and hold automatic promotion. Returns its number."""
@@ -134,7 +136,7 @@ class Project:
 
     def report(self, version: str = CHALLENGER) -> Path:
         """The HTML report of the run that made a version; by default, the newest."""
-        return self.registry.download(self._version(version), "report.html")
+        return self.registry.download(self.version_number(version), "report.html")
 
     def evaluate(
         self,
@@ -151,20 +153,15 @@ class Project:
         """
         from twotower.evaluation.against_baselines import compare
         from twotower.pipeline.shard_execution import event_store
-        from twotower.pipeline.tables_by_signature import read_under
+        from twotower.pipeline.tables_by_signature import read_past
         from twotower_core.data.clock import to_micros
-        from twotower_features.feast_inputs.datasets import with_feast_inputs
         from twotower_training.evaluation.splitting import held_out, held_out_users
 
-        number = self._version(version)
+        number = self.version_number(version)
         release = self.registry.load(number)
         spec, settings = self.spec, self.settings
         with event_store(spec, settings, local=True).using() as store:
-            export = read_under(release.signature, spec, settings, store, self.frames)
-            export = with_feast_inputs(
-                export, release.signature, spec, settings, past=True, present=False
-            )
-            market = replace(export.market, spec=spec.under(release.signature))
+            market = read_past(release.signature, spec, settings, store, self.frames)
             learned = to_micros(release.trained_through)
             if len(held_out(held_out_users(market, learned), learned)) < spec.gate.min_sessions:
                 release = self.registry.load_scored(number)
@@ -179,19 +176,50 @@ class Project:
                 progress=progress,
             )
 
+    def try_settings(
+        self,
+        grid: Mapping[str, Sequence[object]] | None = None,
+        *,
+        local: bool = False,
+        progress: Progress = unwatched,
+    ) -> Trials:
+        """Train and score every combination of some keys' values, changing nothing that is live.
+
+        The champion's settings and the spec's are trained and scored beside them, on one split.
+        """
+        from twotower.trials.settings import combinations
+
+        specs = combinations(self.spec, grid or {})  # So that a typo is refused at once.
+        from twotower.trials.comparison import compare_settings
+
+        return compare_settings(self.registry, self.frames, specs, local=local, progress=progress)
+
+    def embed(self, requests: Any, version: str = CHAMPION) -> pl.DataFrame:
+        """The vector of each past request, from what the tables had before its `time`."""
+        import polars as pl
+
+        return pl.concat(self.embed_in_parts(requests, version))
+
+    def embed_in_parts(self, requests: Any, version: str = CHAMPION) -> Iterator[pl.DataFrame]:
+        """The rows of `embed`, some at a time, for more than fit in memory."""
+        from twotower.operations.past_vectors import past_vectors
+
+        return past_vectors(self.registry, self.version_number(version), self.frames, requests)
+
     def erase(self, user_id: str) -> None:
         """Delete what is stored of a user, and ignore their rows in the tables from now on."""
         from twotower.operations.erasure import erase
 
         erase(self.spec, self.settings, user_id)
 
-    def _refresh_for(self, version: str) -> Run:
-        from twotower.pipeline.runner import run_pipeline
-
-        return run_pipeline(self.spec, "refresh", self.frames, silently, prepares=version)
-
-    def _version(self, name: str) -> str:
+    def version_number(self, name: str) -> str:
+        """The number of a version that is given by number or alias."""
         number = name if name.isdecimal() else self.registry.resolve(name)
         if number is None:
             raise InputError(f"`{self.spec.name}` has no `{name}` yet. Train one: `twotower run`.")
         return number
+
+    def _refresh_for(self, version: str) -> Run:
+        from twotower.pipeline.runner import run_pipeline
+
+        return run_pipeline(self.spec, "refresh", self.frames, silently, prepares=version)

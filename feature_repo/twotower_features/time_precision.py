@@ -37,6 +37,10 @@ class Precision:
         distinct = pl.Series(micros).unique().to_numpy()
         return cls(DAY if (_day_starts(distinct, timezone) == distinct).all() else MINUTE, timezone)
 
+    def floor(self, times: Ints) -> Ints:
+        """The earliest times that the tables may give to events that happened at these."""
+        return _day_starts(times, self.timezone) if self.unit == DAY else times - times % self.unit
+
     def matches(
         self, live_keys: Ints, live_times: Ints, held_keys: Ints, held_times: Ints
     ) -> tuple[Bools, Bools]:

@@ -21,6 +21,10 @@ BATCH_SIZES = (32, 256)
 STEPS_WANTED = 900  # In one pass. A small log gets small batches.
 
 
+class DivergedError(TwotowerError):
+    """The loss is no longer a number."""
+
+
 class Trainer:
     """Takes gradient steps. Each worker has sessions of its own, and all take every step."""
 
@@ -85,7 +89,7 @@ class Trainer:
                 self.optimizer.step(distributed.total(networks), *table, float(rates[step]))
         total, weight = distributed.total(sums).tolist()
         if not np.isfinite(total):
-            raise TwotowerError(
+            raise DivergedError(
                 "Training diverged. Lower `training.learning_rate` and "
                 "`training.embedding_learning_rate`, or try another `model.similarity`."
             )

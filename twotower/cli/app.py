@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -17,10 +18,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for panel, commands in {
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Start": (running.demo, running.init, running.check, running.run),
-    "Recommend": (serving.recommend, serving.serve, serving.up),
-    "Judge": (running.evaluate, operating.report),
+    "Recommend": (serving.recommend, serving.embed, serving.serve, serving.up),
+    "Judge": (running.evaluate, running.try_, operating.report),
     "Operate": (
         operating.status,
         running.materialize,
@@ -30,9 +31,11 @@ for panel, commands in {
         operating.erase,
         operating.feast_repo,
     ),
-}.items():
+}
+for panel, commands in _PANELS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        name = command.__name__.rstrip("_").replace("_", "-")
+        app.command(name, rich_help_panel=panel)(command)
 
 
 @app.callback()

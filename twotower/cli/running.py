@@ -129,6 +129,28 @@ def evaluate(
         out.print(comparison_tables(comparison))
 
 
+def try_(
+    spec: SpecPath,
+    options: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=A,B", help="Values to try. Repeat it for other keys."),
+    ] = None,
+    local: Local = False,
+    json: Json = False,
+) -> None:
+    """Train and score settings on one split, beside the champion's. Nothing live changes."""
+    from twotower.cli.scoreboard import trial_tables
+    from twotower.trials.settings import parse_grid
+
+    project, grid = twotower.Project(spec), parse_grid(options or [])
+    with terminal.progress_bar() as bar:
+        trials = project.try_settings(grid, local=local, progress=terminal.track(bar, "try"))
+    if json:
+        print(trials.model_dump_json())
+    else:
+        out.print(trial_tables(trials))
+
+
 def _show_run(spec: Path, done: Run) -> None:
     from twotower.cli.scoreboard import evaluation_tables
 

@@ -1,4 +1,4 @@
-"""Evaluations and comparisons as tables for the terminal."""
+"""Evaluations, comparisons and trials as tables for the terminal."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,7 +7,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from twotower.trials.results import Trials
 from twotower_training.evaluation.results import (
+    CONFIDENCE,
     CUTS,
     METRICS,
     OURS,
@@ -53,6 +55,29 @@ def comparison_tables(comparison: Comparison) -> Group:
     if comparison.current_feed:
         tables.append(_current_feed(comparison.current_feed, comparison.evaluation.overall))
     return Group(evaluation_tables(comparison.evaluation), *tables)
+
+
+def trial_tables(found: Trials) -> Group:
+    trained = [each for each in found.trials if not each.error]
+    heading = Text(
+        f"{found.sessions:,} held-out sessions from {found.since:%Y-%m-%d %H:%M} UTC on, "
+        f"with {CONFIDENCE:.0%} intervals"
+    )
+    rows = (
+        [
+            each.name,
+            *(_interval(each.metrics[name]) for name in _RECALLS),
+            f"{each.cpu_seconds:,.0f}",
+        ]
+        for each in trained
+    )
+    tables = [_table("Recall", ["", *_RECALLS, "CPU s"], rows)]
+    if leads := {each.name: each.lead for each in trained[1:]}:
+        title = f"Lead over {trained[0].name}, session by session (* the interval excludes 0)"
+        tables.append(_by_method(title, leads, _RECALLS, signed=True))
+    failures = [Text(f"\n{each.name}: {each.error}", "red") for each in found.trials if each.error]
+    where = Text(f"\nThe runs are in MLflow's experiment `{found.experiment}`.")
+    return Group(heading, *tables, *failures, where)
 
 
 def _by_method(

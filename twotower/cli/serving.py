@@ -8,7 +8,7 @@ import typer
 
 import twotower
 from twotower.cli import terminal
-from twotower.cli.options import Json, SpecPath
+from twotower.cli.options import VERSION_HELP, Json, SpecPath
 from twotower_core.errors import InputError
 from twotower_core.privacy import LOOPBACK
 
@@ -64,6 +64,25 @@ def recommend(
         print(dumps(feed))
     else:
         show_feed(feed)
+
+
+def embed(
+    spec: SpecPath,
+    requests: Annotated[Path, typer.Option(help="A table of requests, each with a time.")],
+    out: Annotated[Path, typer.Option(help="The .parquet file to write.")],
+    version: Annotated[str, typer.Option(help=VERSION_HELP)] = "champion",
+) -> None:
+    """Write the vector of each past request, from what the tables had before its time."""
+    from twotower.cli.batch_files import embed_to_file
+
+    count, learned = embed_to_file(twotower.Project(spec), requests, out, version)
+    terminal.err.print(f"Wrote the vectors of {count:,} requests to {out}")
+    if learned:
+        terminal.err.print(
+            f"The release has learned from the time of {learned:,} of them, which have `learned` "
+            "set. A model that is trained on those will trust the vectors too much.",
+            style="yellow",
+        )
 
 
 def serve(

@@ -14,17 +14,14 @@ from twotower_core.runtime.progress import Progress, unwatched
 from twotower_core.runtime.threads import one_thread
 from twotower_training.evaluation.baselines.deepmf import DeepMF
 from twotower_training.evaluation.baselines.given_feeds import GIVEN, GivenFeeds
-from twotower_training.evaluation.bootstrap import intervals
+from twotower_training.evaluation.bootstrap import mean_outcomes
 from twotower_training.evaluation.results import (
-    CONFIDENCE,
     DEEPMF,
-    METRICS,
     OURS,
     RETRAINED,
     Comparison,
     Cost,
     CurrentFeed,
-    Interval,
 )
 from twotower_training.evaluation.scoring import (
     Recommender,
@@ -87,7 +84,9 @@ def compare(
     return Comparison(
         evaluation=scored.summary,
         leads={
-            name: _means(ours, less=each) for name, each in scored.outcomes.items() if name != OURS
+            name: mean_outcomes(ours, less=each)
+            for name, each in scored.outcomes.items()
+            if name != OURS
         },
         costs=costs,
         current_feed=None if given is None else _beside(ours, *given),
@@ -116,16 +115,10 @@ def _beside(ours: pl.DataFrame, theirs: pl.DataFrame, set_aside: int) -> Current
         sessions=ours.height,
         median_length=theirs.select(pl.median("length")).item(),
         rows_set_aside=set_aside,
-        ours=_means(ours),
-        theirs=_means(theirs),
-        lead=_means(ours, less=theirs),
+        ours=mean_outcomes(ours),
+        theirs=mean_outcomes(theirs),
+        lead=mean_outcomes(ours, less=theirs),
     )
-
-
-def _means(outcomes: pl.DataFrame, less: pl.DataFrame | None = None) -> dict[str, Interval]:
-    values = outcomes.select(METRICS) - (0 if less is None else less.select(METRICS))
-    found = intervals(outcomes["user"], values.to_numpy(), CONFIDENCE)
-    return dict(zip(METRICS, found, strict=True))
 
 
 def _noting(progress: Progress, name: str) -> Progress:

@@ -12,6 +12,6 @@ def event_store(spec: Spec, settings: Settings, *, local: bool = False) -> Event
     store = EventStore.of(spec, settings)
     if local or not (settings.ray_address and settings.storage_uri):
         return store
-    from twotower_training.ray.tasks import ClusterExecutor
+    from twotower_training.ray.tasks import RayExecutor
 
-    return replace(store, executor=ClusterExecutor(settings.ray_address, store.scratch))
+    return replace(store, executor=RayExecutor(settings.ray_address, store.scratch))

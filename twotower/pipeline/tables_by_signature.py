@@ -1,6 +1,7 @@
 """The tables and the stored data of a release whose signature may no longer be the spec's."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -10,9 +11,11 @@ from twotower_core.settings import Settings
 from twotower_core.spec import Spec
 from twotower_core.spec.signature import Signature
 from twotower_features.export import read_export
+from twotower_features.feast_inputs.datasets import with_feast_inputs
 from twotower_features.ingest.loader import MissingColumnError
 from twotower_features.lookup.users import UserStore
 from twotower_features.online.database import StoreDownError
+from twotower_features.store.market import StoredMarket
 from twotower_features.store.staged import Export
 from twotower_features.store.store import EventStore
 from twotower_serving.index.folders import newest_snapshot
@@ -46,6 +49,19 @@ def read_under(
             f"It reads {', '.join(gone)}, which the spec and the tables no longer have."
         )
     return export
+
+
+def read_past(
+    signature: Signature,
+    spec: Spec,
+    settings: Settings,
+    store: EventStore,
+    frames: Mapping[str, Any],
+) -> StoredMarket:
+    """The tables under a signature, with the past of its Feast features, to train or score."""
+    export = read_under(signature, spec, settings, store, frames)
+    export = with_feast_inputs(export, signature, spec, settings, past=True, present=False)
+    return replace(export.market, spec=spec.under(signature))
 
 
 def has_fresh_data(spec: Spec, settings: Settings, version: str, signature: Signature) -> bool:

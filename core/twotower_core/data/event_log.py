@@ -9,7 +9,7 @@ import polars as pl
 from twotower_core.arrays import Floats, Ints
 from twotower_core.data.catalogue import NOT_LISTED, Catalogue
 from twotower_core.data.history import History
-from twotower_core.ragged import offsets_of, ranges
+from twotower_core.ragged import offsets_of, owners_of, ranges
 from twotower_core.spec import Spec
 
 
@@ -55,6 +55,19 @@ class EventLog:
             self.lat[at],
             self.lon[at],
         )
+
+    def positions_at(self, ids: pl.Series, time: Ints) -> tuple[Ints, Ints]:
+        """For `history`: some users, and where their events before some times end.
+
+        A user who is not in the log gets an empty history.
+        """
+        users = pl.Series(np.arange(len(self.user_ids)))
+        user = ids.replace_strict(
+            self.user_ids, users, default=-1, return_dtype=pl.Int64
+        ).to_numpy()
+        # Complex numbers sort by their real part and then by their imaginary part.
+        end = (owners_of(self.offsets) + 1j * self.time).searchsorted(user + 1j * time)
+        return user.clip(0), end
 
     def history(self, user: Ints, end: Ints, limit: int) -> History:
         """Each user's last `limit` events before the position `end`."""

@@ -109,12 +109,12 @@ class Spec(StrictModel):
         try:
             spec = cls.model_validate(content)
         except ValidationError as error:
-            raise InputError(f"{origin}: {_explain(error)}") from None
+            raise InputError(f"{origin}: {explain(error)}") from None
         spec._folder = folder
         return spec
 
 
-def _explain(error: ValidationError) -> str:
+def explain(error: ValidationError) -> str:
     """The first problem, in a sentence. Of a union's complaints, wrong-type ones say the least."""
     problem = min(error.errors(), key=lambda problem: problem["type"].endswith("_type"))
     parts = map(str, problem["loc"])  # Keys, and the class names of a union's members.

@@ -12,7 +12,7 @@ from twotower_core.data.feature_log import FeatureLog, values_as_of
 from twotower_core.errors import InputError
 from twotower_core.settings import Settings
 from twotower_core.spec import Spec
-from twotower_core.spec.signature import Signature
+from twotower_core.spec.signature import EntityInputs, Signature
 from twotower_features.feast_inputs.outages import FeastDownError
 from twotower_features.feast_inputs.repos import repo_of
 from twotower_features.store.market import FeastFeatures
@@ -66,6 +66,18 @@ def with_feast_inputs(
             found = replace(found, item_values=pl.DataFrame(values.columns))
     summary = export.summary.model_copy(update={"warnings": warnings})
     return replace(export, market=replace(market, feast=found), summary=summary)
+
+
+def past_logs(
+    spec: Spec, settings: Settings, inputs: EntityInputs, ids: pl.Series, first: int, last: int
+) -> tuple[FeatureLog, ...]:
+    """The logs of some ids' Feast features, if there are any, complete from `first` to `last`."""
+    if not inputs.feast:
+        return ()
+    from twotower_features.feast_inputs.client import FeastClient
+
+    client = FeastClient(repo_of(spec, settings, inputs), inputs)
+    return tuple(client.offline(view, ids, first, last) for view in client.views)
 
 
 def _logs(

@@ -189,6 +189,25 @@ class Registry:
                 [Param(name, str(value)) for name, value in params.items()],
             )
 
+    def params(self, version: str) -> dict[str, str]:
+        """The parameters of a version's run."""
+        run_id = self.version(version).run_id
+        with self._mlflow() as client:
+            return dict(client.get_run(run_id).data.params)
+
+    def add_trial(self, name: str, tags: Mapping[str, str], seconds: float, *, failed: bool) -> str:
+        """Make a finished run in the experiment of trials, and give its id."""
+        ended = int(1000 * time.time())
+        with self._mlflow() as client:
+            experiment = self._experiment_id(client, self.trials_experiment)
+            run = client.create_run(experiment, ended - int(1000 * seconds), dict(tags), name)
+            client.set_terminated(run.info.run_id, "FAILED" if failed else "FINISHED", ended)
+        return str(run.info.run_id)
+
+    @property
+    def trials_experiment(self) -> str:
+        return f"{self.spec.name} trials"  # No spec's name has a space.
+
     def attach(self, run_id: str, file: Path) -> None:
         with self._mlflow() as client:
             client.log_artifact(run_id, str(file))
@@ -212,11 +231,13 @@ class Registry:
             remove(copy)  # So that a repaired original is fetched afresh.
             raise TwotowerError(f"Version {version} of `{self.spec.name}`: {error}") from error
 
+    def _experiment_id(self, client: MlflowClient, name: str) -> str:
+        if experiment := client.get_experiment_by_name(name):
+            return str(experiment.experiment_id)
+        return client.create_experiment(name, self._artifact_store)
+
     def _run_id(self, client: MlflowClient, name: str) -> str:
-        if experiment := client.get_experiment_by_name(self.spec.name):
-            experiment_id = experiment.experiment_id
-        else:
-            experiment_id = client.create_experiment(self.spec.name, self._artifact_store)
+        experiment_id = self._experiment_id(client, self.spec.name)
         earlier = client.search_runs([experiment_id], f"tags.`{_RUN_TAG}` = '{name}'")
         run = (
             earlier[0]

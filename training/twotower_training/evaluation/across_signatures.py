@@ -9,7 +9,6 @@ from twotower_core.data.feature_log import values_as_of
 from twotower_core.data.history import History
 from twotower_core.data.market import Market
 from twotower_core.data.sessions import Sessions
-from twotower_core.ragged import owners_of
 
 _PLACES = ("id", "lat", "lon")
 
@@ -42,10 +41,5 @@ def inputs_of(
     )
     names = ["query", *signature.events.feature_columns, *signature.users.feature_columns]
     feast = values_as_of(source.dataset.user_logs, first["user"], sessions.requests.time)
-
-    log = source.log
-    positions = pl.Series(np.arange(len(log.user_ids)))
-    user = first["user"].replace_strict(log.user_ids, positions, default=-1).to_numpy()
-    # Complex numbers sort by their real part and then by their imaginary part.
-    end = (owners_of(log.offsets) + 1j * log.time).searchsorted(user + 1j * sessions.requests.time)
-    return found.select(names).to_dict() | feast, log.history(user.clip(0), end, limit)
+    positions = source.log.positions_at(first["user"], sessions.requests.time)
+    return found.select(names).to_dict() | feast, source.log.history(*positions, limit)

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from twotower_core.arrays import Floats, Ints
-from twotower_training.evaluation.results import Interval
+from twotower_training.evaluation.results import CONFIDENCE, METRICS, Interval
 
 _RESAMPLES = (1000, 20_000)
 _IN_EACH_TAIL = 5  # High confidence takes more resamples, so that each bound rests on this many.
@@ -32,6 +32,13 @@ def intervals(users: Ints | pl.Series, values: Floats, confidence: float) -> lis
         Interval(mean=mean, low=low, high=high)
         for mean, low, high in zip(values.mean(axis=0), lows, highs, strict=True)
     ]
+
+
+def mean_outcomes(outcomes: pl.DataFrame, less: pl.DataFrame | None = None) -> dict[str, Interval]:
+    """Each metric's mean over a method's sessions, or its lead over another's on the same ones."""
+    values = outcomes.select(METRICS) - (0 if less is None else less.select(METRICS))
+    found = intervals(outcomes["user"], values.to_numpy(), CONFIDENCE)
+    return dict(zip(METRICS, found, strict=True))
 
 
 def paired_interval(

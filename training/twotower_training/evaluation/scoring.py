@@ -74,10 +74,12 @@ def evaluate(
     return score_methods(market, split, [*models, Rules(market, split), *others], progress)
 
 
-def outcomes_of(market: Market, split: int, release: Release) -> pl.DataFrame:
-    """Outcomes like `evaluate`'s, for a smoke check of a release that has seen the answers."""
+def outcomes_of(
+    market: Market, split: int, release: Release, own: Market | None = None
+) -> pl.DataFrame:
+    """One release's outcomes, like `evaluate`'s but whether or not it has seen the answers."""
     sessions, area = _by_area(market, split)
-    recommend = recommender_of(market, split, "", release, alone=False)
+    recommend = recommender_of(market, split, "", release, alone=False, own=own)
     ranks = _place_answers(market, sessions, [recommend], unwatched)
     return _outcomes(market, sessions, area, GroundTruth.of(market, sessions), ranks[""])
 

@@ -20,13 +20,18 @@ from twotower_training.ray.job import TUNING, TrainingJob
 from twotower_training.ray.patience import patiently
 
 
-def cluster_job(name: str, spec: Spec, settings: Settings) -> TrainingJob:
+def shared_storage(settings: Settings) -> Storage:
+    """The storage, or an `InputError` if there is none for the cluster to share."""
     if not settings.storage_uri:
         raise InputError(
             "RAY_ADDRESS names a cluster, so set TWOTOWER_STORAGE_URI to a place that its nodes "
             "and this machine share, such as s3://bucket/twotower or a mounted folder."
         )
-    work = (Storage(settings.storage_uri) / name).url
+    return Storage(settings.storage_uri)
+
+
+def cluster_job(name: str, spec: Spec, settings: Settings) -> TrainingJob:
+    work = (shared_storage(settings) / name).url
     job = TrainingJob(data=f"{work}/data", work=work, workers=spec.training.workers)
     try:
         job.open()

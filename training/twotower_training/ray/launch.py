@@ -53,7 +53,8 @@ def train_on_ray(
             device=local_device(folder, workers),
         )
         job.open()
-        running = embedded_ray(job, settings.folder("logs") / f"ray-{spec.name}.log")
+        log = settings.folder("logs") / f"ray-{spec.name}.log"
+        running = embedded_ray([DRIVER, job.model_dump_json()], log)
 
     status = JobProgress()
     poll = partial(patiently, job.status, "The training job's storage")

@@ -1,42 +1,43 @@
-"""Functions of shards as Ray tasks, in a job on the cluster that runs this module on a folder.
+"""Calls of a function as Ray tasks, in a job that runs this module on a folder.
 
 The Jobs API carries no data, so the function, its calls and their results go through that folder.
 """
 
+import os
 import pickle
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain, islice
+from pathlib import Path
 
 from twotower_core.errors import InputError
 from twotower_core.runtime.executor import in_process
 from twotower_core.runtime.storage import Storage
-
-FEWEST_CALLS = 4  # Fewer take less time here than a job takes to start.
+from twotower_training.ray.embedded import embedded_ray, start_ray
 
 _MODULE, _FUNCTION = "twotower_training.ray.tasks", "function"
 _RETRIES = 5
 
 
 @dataclass(frozen=True)
-class ClusterExecutor:
+class RayExecutor:
     """An `Executor`. Ray places the tasks, and repeats those that fail or lose their node."""
 
-    address: str
-    scratch: Callable[[str], Storage]  # Gives a folder that the cluster shares, by name.
+    ray: str | Path  # A cluster's address, or else where a Ray of our own keeps its log.
+    scratch: Callable[[str], Storage]  # Gives a folder that Ray's nodes share, by name.
+    fewest_calls: int = 4  # Fewer are made here. Shards take less time than a job takes to start.
 
     def __call__[Result](
         self, function: Callable[..., Result], calls: Iterable[tuple[object, ...]]
     ) -> Iterator[Result]:
         calls = iter(calls)
-        first = list(islice(calls, FEWEST_CALLS))
-        if len(first) < FEWEST_CALLS:
+        first = list(islice(calls, self.fewest_calls))
+        if len(first) < self.fewest_calls:
             yield from in_process(function, first)
             return
-        from twotower_training.ray.cluster import submitted
-
         name = f"shards-{uuid.uuid4().hex}"
         folder, count = self.scratch(name), 0
 
@@ -47,8 +48,7 @@ class ClusterExecutor:
                 folder.write(f"{count}.call", pickle.dumps(call), durable=False)
 
         try:
-            module = [_MODULE, folder.url]
-            with submitted(self.address, name, module, has_result=False, upload=upload) as finished:
+            with self._job(name, [_MODULE, folder.url], upload) as finished:
                 while not finished():
                     pass
             for number in range(1, count + 1):
@@ -58,6 +58,16 @@ class ClusterExecutor:
                 yield result
         finally:
             folder.clear()
+
+    def _job(
+        self, name: str, module: Sequence[str], upload: Callable[[], None]
+    ) -> AbstractContextManager[Callable[[], bool]]:
+        if isinstance(self.ray, Path):
+            upload()
+            return embedded_ray(module, self.ray)
+        from twotower_training.ray.cluster import submitted
+
+        return submitted(self.ray, name, module, has_result=False, upload=upload)
 
 
 def _call(folder: Storage, call: str, function: bytes) -> None:
@@ -69,10 +79,13 @@ def _call(folder: Storage, call: str, function: bytes) -> None:
     folder.write(call.replace(".call", ".result"), pickle.dumps(result), durable=False)
 
 
-def _run_job(folder: Storage) -> None:
+def _run_job(folder: Storage, scratch: str | None = None) -> None:
     import ray
 
-    ray.init()
+    if scratch:
+        start_ray(scratch, os.process_cpu_count() or 1)
+    else:
+        ray.init()
     function = ray.put(folder.read(_FUNCTION))
     task = ray.remote(_call).options(
         num_cpus=1, max_retries=_RETRIES, retry_exceptions=True, scheduling_strategy="SPREAD"
@@ -82,4 +95,4 @@ def _run_job(folder: Storage) -> None:
 
 
 if __name__ == "__main__":
-    _run_job(Storage(sys.argv[1]))
+    _run_job(Storage(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,1 @@
+"""`twotower try`: settings of the model and its training, compared without releasing any."""
