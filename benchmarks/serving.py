@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import orjson
@@ -38,6 +39,7 @@ from twotower_serving.index.lists import MANY_ITEMS
 from twotower_serving.index.milvus.client import Milvus
 from twotower_serving.index.snapshots import make_current, take_snapshot
 from twotower_serving.registry.versions import CHAMPION, Registry
+from twotower_serving.retrieval.requests import RecommendRequest
 from twotower_serving.retrieval.retriever import Retriever
 from twotower_training.evaluation.splitting import default_split
 from twotower_training.loop import fit
@@ -137,6 +139,17 @@ def batch_us(
     return ours / len(visits), own / len(near), floor / len(visits)
 
 
+def share_asking_milvus(spec: Spec, index: Index, bodies: list[bytes]) -> float:
+    """The share of feeds for which the default search calls Milvus. For some it does not pay."""
+    with (
+        Retriever(spec, index.settings, index, "milvus") as retriever,
+        patch.object(Milvus, "search", autospec=True, side_effect=Milvus.search) as search,
+    ):
+        for body in bodies:
+            retriever.recommend(RecommendRequest.parse(orjson.loads(body)))
+    return search.call_count / len(bodies)
+
+
 def rows_in_reach(index: Index, request: Requests) -> np.ndarray:
     rows = candidates(index.catalogue, request)
     return rows[reach(index.catalogue, request, rows).mask[0]]
@@ -201,6 +214,7 @@ def measure(path: Path, home: Path, seconds: float) -> None:
             show("a bare partitioned search", p50["bare"], p50["milvus"])
         compared = feeds[:COMPARED_FEEDS]
         only_new = [orjson.dumps(orjson.loads(body) | {"only_new": True}) for body in compared]
+        show("Share of feeds that ask Milvus", share_asking_milvus(spec, index, compared))
         show("Share of the exact feed", overlap(through, FEED, memory, FEED, compared))
         show("with only_new", overlap(through, FEED, memory, FEED, only_new))
         for name in wirings[-1:]:

@@ -6,6 +6,7 @@ work than ours does, for a feed that may be short or inexact.
 """
 
 import sys
+import threading
 from datetime import datetime
 from typing import Any, Literal
 
@@ -98,12 +99,14 @@ def create_app(spec: Spec, index: Index, client: MilvusClient) -> FastAPI:
     features += [f"user_profile:{name.removeprefix('user.')}" for name in spec.user_features]
     lists, layout, ids = index.lists(), index.layout(), catalogue.ids.to_list()
     degrees = float(np.max(catalogue.radius_km)) / KM_PER_DEGREE
+    one_connection = threading.Lock()  # Threads that share Feast's to SQLite get wrong rows.
 
     @app.post("/{wiring}")
     def recommend(
         wiring: Literal["unpartitioned", "partitioned"], asked: FeedQuery
     ) -> BaseResponse:
-        found = store.get_online_features(features, [{"user_id": asked.user_id}]).to_dict()
+        with one_connection:
+            found = store.get_online_features(features, [{"user_id": asked.user_id}]).to_dict()
         user = {name: values[0] for name, values in found.items()}
         history = History(
             np.array([0, len(user["item_ids"])]),

@@ -15,6 +15,7 @@ from twotower_serving.retrieval.milvus_link import Collection, MilvusLink
 _SPARE_HITS = 1.1  # For those that turn out to be closed or excluded.
 _BOUNDING_HITS = 50  # Where hits cannot settle a feed, more cost Milvus more than they save here.
 _MOST_WASTE = 4  # Past this many visits for each useful row, it is less work not to ask Milvus.
+_FEW_LISTS = 40  # So many are searched whatever the waste.
 _ROUNDING = 1e-4  # Milvus adds up an inner product in another order than we do.
 
 
@@ -123,8 +124,9 @@ class MilvusSearch(MemorySearch):
             return None
         rows = shortlist.rows
         # A small group is spread over all the lists, and a very long feed needs a great many.
-        worthwhile = max(MANY_ITEMS, _MOST_WASTE * min(len(rows), lists.effort or len(rows)))
-        if not (len(rows) and 0 < lists.cells.count(shortlist.lists) <= worthwhile):
+        worthwhile = _MOST_WASTE * min(len(rows), lists.effort or len(rows))
+        is_wasteful = lists.cells.count(shortlist.lists) > worthwhile
+        if not len(rows) or (is_wasteful and len(shortlist.lists) > _FEW_LISTS):
             return rows
         can_settle = shortlist.km is None and len(query.repeat_rows) < k
         limit = int(_SPARE_HITS * k) + 1 if can_settle else min(k, _BOUNDING_HITS)
