@@ -105,11 +105,11 @@ class MilvusLink:
             milvus = connection.enter_context(Milvus.connect(index.settings))
             self._reached.set()
             collection = Collection(milvus, index.name, index.lists(), layout)
+            self._is_loading = True
             if not milvus.has(index.name):
                 raise TwotowerError(
                     f"Milvus has no collection {index.name}. Run `twotower refresh`."
                 )
-            self._is_loading = True
             milvus.load(index.name)
             return collection
         finally:

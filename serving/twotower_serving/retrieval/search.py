@@ -13,7 +13,7 @@ from twotower_serving.index.lists import MANY_ITEMS, Eligible, Shortlist
 from twotower_serving.retrieval.milvus_link import Collection, MilvusLink
 
 _SPARE_HITS = 1.1  # For those that turn out to be closed or excluded.
-_BOUNDING_HITS = 50  # Where hits cannot settle a feed, more cost Milvus more than they save here.
+_BOUNDING_HITS = 20  # Where hits cannot settle a feed, more cost Milvus more than they save here.
 _MOST_WASTE = 4  # Past this many visits for each useful row, it is less work not to ask Milvus.
 _FEW_LISTS = 40  # So many are searched whatever the waste.
 _ROUNDING = 1e-4  # Milvus adds up an inner product in another order than we do.

@@ -1,11 +1,13 @@
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 
+from tests.processes import stalled
 from tests.services import free_port
 from tests.serving.steps import eventually, milvus_owners
 from twotower_core.geo.cells import Cells
@@ -80,6 +82,16 @@ def test_a_killed_owner_is_replaced_once_and_an_unfinished_load_is_never_seen(tm
             )
             assert (rows.tolist(), products.tolist(), milvus.count("items")) == ([3, 2], [6, 4], 10)
     assert not milvus_owners(settings)
+
+
+def test_a_collection_that_is_slow_to_open_is_waited_for(tmp_path, monkeypatch):
+    settings = Settings(home=tmp_path)
+    with Milvus.connect(settings) as milvus, ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr("twotower_serving.index.milvus.client._CONNECT_SECONDS", 0.1)
+        with stalled(milvus_owners(settings)[0].pid):
+            found = pool.submit(milvus.has, "items")
+            time.sleep(0.5)
+        assert found.result() is False
 
 
 def test_an_unreachable_server_is_reported_without_its_secrets(tmp_path):

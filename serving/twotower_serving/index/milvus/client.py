@@ -54,7 +54,8 @@ class Milvus:
                 yield cls(client, settings)
 
     def has(self, name: str) -> bool:
-        return bool(self.client.has_collection(name, timeout=_CONNECT_SECONDS))
+        """Whether a collection exists. Milvus Lite first reads all of it from disk."""
+        return bool(self.client.has_collection(name, timeout=_WORK_SECONDS))
 
     def layout_for(self, lists: Lists) -> Layout:
         version = self.client.get_server_version(timeout=_CONNECT_SECONDS)
