@@ -41,6 +41,7 @@ _USERS_AT_ONCE, _REQUESTS_AT_ONCE, _ROWS_IN_A_PART = 100_000, 1024, 200_000
 class _Asked:
     user_ids: pl.Series
     requests: Requests
+    first: Ints  # The first row with the same request. A ranker's table repeats each for its items.
     item_rows: Ints | None  # In the catalogue, if the requests name items.
 
 
@@ -71,8 +72,9 @@ def past_vectors(
         learned = pl.Series(market.precision.floor(time) < to_micros(release.trained_through))
         known = known.with_columns(learned=learned, release=pl.lit(version))
         for start in range(0, frame.height or 1, _ROWS_IN_A_PART):
-            part = np.array(vectors[:, start : start + _ROWS_IN_A_PART])
-            named = map(pl.Series, ("vector", "item_vector"), part, strict=False)
+            part = slice(start, start + _ROWS_IN_A_PART)
+            found = vectors[0, asked.first[part]], *vectors[1:, part]
+            named = map(pl.Series, ("vector", "item_vector"), map(np.array, found), strict=False)
             yield known.slice(start, _ROWS_IN_A_PART).with_columns(named)
 
 
@@ -86,7 +88,11 @@ def _read(frame: pl.DataFrame, release: Release, market: StoredMarket) -> _Asked
         for row in np.flatnonzero(item_rows == NOT_LISTED)[:1].tolist():
             problem = f"`{ids[row]}` is not in the catalogue" if ids[row] else "`item_id` is empty"
             raise InputError(f"Request {row + 1}: {problem}.")
-    return _Asked(ids_of(frame, "user_id"), requests, item_rows)
+    user_ids = ids_of(frame, "user_id")
+    inputs = {"time": requests.time, "lat": requests.lat, "lon": requests.lon, **requests.columns}
+    table = pl.DataFrame({"user": user_ids, **inputs}).with_row_index("row")
+    first = table.select(pl.col("row").first().over("user", *inputs)).to_series().to_numpy()
+    return _Asked(user_ids, requests, first, item_rows)
 
 
 def _with_feast(
@@ -107,7 +113,7 @@ def _with_feast(
 
 @one_thread()
 def _fill(vectors: Floats, release: Release, market: StoredMarket, asked: _Asked) -> None:
-    """Write the requests' vectors to `vectors[0]`, and any items' to `vectors[1]`."""
+    """Write the first rows' query vectors to `vectors[0]`, and any items' to `vectors[1]`."""
     day = asked.requests.time // DAY * DAY
     starts = np.unique(day)
     if len(starts) > _MOST_PERIODS:
@@ -116,12 +122,15 @@ def _fill(vectors: Floats, release: Release, market: StoredMarket, asked: _Asked
     group = (asked.user_ids.rank("dense").to_numpy() - 1) // _USERS_AT_ONCE
     for number, popularity in enumerate(Popularity.over_time(market, starts.tolist())):
         items = release.embed_items(market.sample.catalogue_at(int(starts[number])), popularity)
-        for each in np.unique(group[period == number]):
-            at = np.flatnonzero((period == number) & (group == each))
-            for rows, found in _queries(release, market, items, asked, at):
-                vectors[0, rows] = found
-                if asked.item_rows is not None:
-                    vectors[1, rows] = release.exported(items.vectors[asked.item_rows[rows]])
+        own = np.flatnonzero(period == number)
+        if asked.item_rows is not None:
+            exported = release.exported(items.vectors)
+            for rows in np.array_split(own, len(own) // _ROWS_IN_A_PART + 1):
+                vectors[1, rows] = exported[asked.item_rows[rows]]
+        own = own[asked.first[own] == own]
+        for each in np.unique(group[own]):
+            for at, found in _queries(release, market, items, asked, own[group[own] == each]):
+                vectors[0, at] = found
 
 
 def _queries(

@@ -77,6 +77,16 @@ def test_shards_and_parts_give_the_same_rows(shop, monkeypatch):
     assert shop.project.embed(asked.clear()).schema == whole.schema
 
 
+def test_a_request_that_is_repeated_for_other_items_keeps_its_vector(shop):
+    asked = orders(shop).head(5)
+    others = asked.with_columns(pl.col("item_id").reverse())
+    found = shop.project.embed(pl.concat([asked, others.reverse(), asked.with_columns(lat=10.0)]))
+    once, again, moved = np.split(found["vector"].to_numpy(), 3)
+    np.testing.assert_array_equal(once, again[::-1])
+    assert (np.abs(once - moved).max(axis=1) > 0.01).all()
+    np.testing.assert_allclose(found["item_vector"][:5], found["item_vector"][5:10], atol=1e-6)
+
+
 def test_an_erased_user_is_a_stranger(shop):
     asked = orders(shop).head(1).with_columns(time=END)
     shop.project.erase(asked["user_id"][0])
