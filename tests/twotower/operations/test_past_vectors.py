@@ -74,6 +74,8 @@ def test_shards_and_parts_give_the_same_rows(shop, monkeypatch):
     parts = list(shop.project.embed_in_parts(asked))
     assert [len(part) for part in parts] == [150, 150, 100]
     np.testing.assert_allclose(pl.concat(parts)["vector"], whole["vector"], atol=1e-4)
+    stranger = asked.head(1).with_columns(user_id=pl.lit("nobody"))
+    assert np.isfinite(shop.project.embed(stranger)["vector"].to_numpy()).all()
     assert shop.project.embed(asked.clear()).schema == whole.schema
 
 

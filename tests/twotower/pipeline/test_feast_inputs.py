@@ -141,6 +141,25 @@ def test_a_value_written_at_or_after_a_session_never_reaches_its_example(shop, c
     assert not outcomes(0).equals(outcomes(split))
 
 
+def test_past_vectors_read_the_values_of_their_time_and_no_later_one(shop, company):
+    moment = END - timedelta(days=10)
+    request = shop.request | {"time": moment, "item_id": shop.table("events")["store_id"].mode()[0]}
+
+    def vectors(changed):
+        """The query's and the item's, if both views' counts were 0 in some rows."""
+        for view, rows in views.items():
+            company.add(view, rows.with_columns(count=pl.when(changed).then(0).otherwise("count")))
+        found = shop.project.embed([request])
+        return np.array([found["vector"][0], found["item_vector"][0]])
+
+    views = {
+        view: pl.read_parquet(company.repo / f"{view}.parquet") for view in ("visits", "sales")
+    }
+    unchanged = vectors(pl.lit(False))
+    np.testing.assert_allclose(vectors(pl.col("at") >= moment), unchanged, atol=1e-6)
+    assert (np.abs(vectors(pl.col("at") < moment) - unchanged).max(axis=1) > 1e-3).all()
+
+
 def test_every_path_reads_the_users_value_of_its_time(shop, company):
     import mlflow
 
