@@ -1,7 +1,9 @@
 VERSION := $(shell cat .python-version)
 PYTHON ?= python$(VERSION)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# As pip would, but on every core. Some packages hold files that are not meant to compile.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Without bytecode, each of the tests' many processes compiles the project again.
@@ -41,8 +43,10 @@ $(BIN)/python$(VERSION):
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python$(VERSION)
 	$(INSTALL) .
+	@$(COMPILE)
 	@touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python$(VERSION)
 	$(INSTALL) '.[dev]'
+	@$(COMPILE)
 	@touch $@ .venv/installed
