@@ -45,7 +45,8 @@ def embed_to_file(project: Project, requests: Path, out: Path, version: str) -> 
     """Write the vectors of a file of requests, all or none. Gives their number, and the learned."""
     _check_output(out, requests, ".parquet")
     number = project.version_number(version)
-    signature = project.registry.load(number).signature
+    # Where the manifest is unreadable, loading the release says why.
+    signature = project.registry.signature(number) or project.registry.load(number).signature
     readers = _READERS | {"item_id": RawTable.ids}
     frame = _read_requests(requests, signature, ["user_id", "time"], readers)
     _write(project.embed_in_parts(frame, number), out)

@@ -2,13 +2,14 @@
 
 import uuid
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from twotower_core.data.market import ShardedMarket
 from twotower_core.runtime.executor import Executor, in_process
 from twotower_core.runtime.progress import Progress
 from twotower_core.runtime.storage import Storage
+from twotower_features.store.market import StoredMarket
 from twotower_features.store.store import EventStore
 from twotower_training import loop
 from twotower_training.examples.dataset import PARTS
@@ -21,7 +22,7 @@ _EXAMPLES, _MODEL = "examples", "model"
 
 
 def train_each(
-    markets: Sequence[ShardedMarket], split: int, store: EventStore, local: bool, progress: Progress
+    markets: Sequence[StoredMarket], split: int, store: EventStore, local: bool, progress: Progress
 ) -> Generator[TrainedModel | str]:
     """A model under each market's spec, or else why its training failed."""
     executor = in_process if local else _ray(store)
@@ -31,7 +32,8 @@ def train_each(
     def prepared() -> Iterator[tuple[Storage]]:
         for done, (market, folder) in enumerate(zip(markets, folders, strict=True)):
             with TemporaryDirectory(prefix="twotower-") as scratch:
-                prepare(market, split, Path(scratch, _EXAMPLES), parts=folder / PARTS)
+                # A copy, so that each trial does not hold on to the sample that it has read.
+                prepare(replace(market), split, Path(scratch, _EXAMPLES), parts=folder / PARTS)
                 (folder / _EXAMPLES).put_folder(Path(scratch, _EXAMPLES))
             progress(done if local else 0, len(markets), f"training {len(markets)} model(s)")
             yield (folder,)

@@ -125,8 +125,10 @@ class MilvusSearch(MemorySearch):
         rows = shortlist.rows
         # A small group is spread over all the lists, and a very long feed needs a great many.
         worthwhile = _MOST_WASTE * min(len(rows), lists.effort or len(rows))
-        is_wasteful = lists.cells.count(shortlist.lists) > worthwhile
-        if not len(rows) or (is_wasteful and len(shortlist.lists) > _FEW_LISTS):
+        visits = lists.cells.count(shortlist.lists)
+        if not (len(rows) and visits) or (
+            visits > worthwhile and len(shortlist.lists) > _FEW_LISTS
+        ):
             return rows
         can_settle = shortlist.km is None and len(query.repeat_rows) < k
         limit = int(_SPARE_HITS * k) + 1 if can_settle else min(k, _BOUNDING_HITS)

@@ -17,7 +17,7 @@ from pymilvus.client.connection_manager import ConnectionConfig
 
 from twotower_core.errors import TwotowerError
 from twotower_core.runtime.progress import Progress
-from twotower_core.runtime.storage import make_folder
+from twotower_core.runtime.storage import make_folder, remove_folder
 from twotower_core.settings import Settings
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 3600, 0.5
@@ -77,8 +77,7 @@ class _Staging:
         return f"{self._key}/{name}"
 
     def clear(self) -> None:
-        if staged := self._store.find(self._path):
-            self._store.rm(staged)
+        remove_folder(self._store, self._path)
 
 
 def _staged_jobs(
